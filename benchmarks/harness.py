@@ -1,0 +1,106 @@
+"""What a benchmark is: a case has contenders, one way to measure them, and targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+OURS = "cupy_act"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A call with its inputs bound. `check` takes what `run` returned, and raises if that is wrong."""
+
+    run: Callable[[], Any]
+    check: Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    prepare: Callable[[], Trial]  # Lazy, so that listing cases allocates and imports nothing.
+    compile_seconds: float = 0.0  # A rough cost of the first call, to share the warm-up out; 0 leaves it out.
+    compile_key: Any = None  # Contenders of one name and key compile the same kernels.
+    preload: Callable[[], Any] | None = None  # Slow set-up that every process has to repeat.
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on one of a case's figures: "value" (in its unit), "share" (of the limit) or "ratio" (to the peers)."""
+
+    figure: str
+    bound: float
+    at_least: bool = False
+
+    def judge(self, figures: dict[str, float | None]) -> dict[str, Any]:
+        value = figures[self.figure]
+        met = None if value is None else value >= self.bound if self.at_least else value <= self.bound
+        return {"figure": self.figure, "bound": self.bound, "at_least": self.at_least, "met": met}
+
+
+def share_of_limit(share: float) -> Target:
+    return Target("share", share, at_least=True)
+
+
+def times_fastest_peer(ratio: float) -> Target:
+    return Target("ratio", ratio)
+
+
+def at_most(value: float) -> Target:
+    return Target("value", value)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Contender
+    measure: Callable[[Callable[[], Any]], float]  # Of a trial's `run`; less is better.
+    peers: tuple[Contender, ...] = ()
+    targets: tuple[Target, ...] = ()
+    unit: str = "us"
+    traffic: int | None = None  # The least bytes moved, for a case in microseconds that memory bounds.
+    needs_gpu: bool = True
+
+
+def run_contender(case: Case, contender: Contender) -> dict[str, Any]:
+    try:
+        trial = contender.prepare()
+        trial.check(trial.run())
+        return {"status": "ok", "value": case.measure(trial.run)}
+    except Exception as error:  # One contender's trouble must not cost the rest of the run.
+        status = "not installed" if isinstance(error, ModuleNotFoundError) else "failed"
+        return {"status": status, "error": f"{type(error).__name__}: {error}"}
+
+
+def run_case(case: Case, bandwidth: float | None) -> dict[str, Any]:
+    """Check and measure every contender, and judge the targets. `bandwidth` is in bytes a second."""
+    results = {contender.name: run_contender(case, contender) for contender in (case.ours, *case.peers)}
+    values = {name: result["value"] for name, result in results.items() if result["status"] == "ok"}
+    value = values.pop(case.ours.name, None)
+    fastest = min(values, key=values.__getitem__, default=None)
+    limit = case.traffic / bandwidth * 1e6 if case.traffic and bandwidth else None
+    figures = {
+        "value": value,
+        "share": limit / value if limit and value else None,
+        "ratio": value / values[fastest] if value is not None and fastest and values[fastest] else None,
+    }
+    targets = [target.judge(figures) for target in case.targets]
+    return {
+        "name": case.name,
+        "unit": case.unit,
+        "traffic": case.traffic,
+        "limit": limit,
+        **figures,
+        "fastest_peer": fastest,
+        "targets": targets,
+        "verdict": "FAILED" if value is None else _verdict([target["met"] for target in targets]),
+        "contenders": results,
+    }
+
+
+def _verdict(outcomes: list[bool | None]) -> str:
+    if False in outcomes:
+        return "MISSED"
+    if None in outcomes:
+        return "met, no peer" if True in outcomes else "no peer"
+    return "met" if outcomes else "no target"

@@ -1,0 +1,71 @@
+"""The first call of a specialisation in a new process: with an empty cache, then from the disk cache."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..activation import Arrays, Call
+from ..bench import Bench
+from ..harness import OURS, Case, Contender, Trial, at_most
+
+# In the order that `first_call` makes them. The first also pays for loading NVRTC and the library's lazy imports.
+CALLS = {
+    "forward": Call("swiglu", (256, 2048)),
+    "backward": Call("swiglu", (256, 2048), backward=True),
+    "backward_bias": Call("swiglu", (256, 2048), backward=True, bias=True),
+}
+MILLISECONDS = {"empty_cache": 1000, "disk_cache": 50}
+
+
+def _first_calls(bench: Bench) -> tuple[Arrays, dict[str, Arrays]]:
+    """The inputs, and for each state of the cache what a new process computed from them and how long it took."""
+    inputs = {name: array.clone() for name, array in CALLS["backward_bias"].arrays(bench, "cpu").items()}
+    outputs = {}
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/inputs.npz", **{name: array.float().numpy() for name, array in inputs.items()})
+        # The driver keeps a cache of NVRTC's output too.
+        caches = {"CUPY_CACHE_DIR": f"{folder}/cupy", "CUDA_CACHE_PATH": f"{folder}/driver"}
+        for state in MILLISECONDS:
+            process = subprocess.run(
+                [sys.executable, "-m", "benchmarks.first_call", folder, "numpy" if bench.smoke else "cupy"],
+                cwd=Path(__file__).parents[2],
+                env=os.environ | caches,
+                capture_output=True,
+                text=True,
+                timeout=120,
+                check=False,
+            )
+            if process.returncode:
+                last_line = process.stderr.strip().rpartition("\n")[2]
+                raise RuntimeError(f"the new process exited with {process.returncode}: {last_line}\n{process.stderr}")
+            with np.load(f"{folder}/outputs.npz") as saved:
+                outputs[state] = dict(saved)
+    return inputs, outputs
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    first_calls = cache(partial(_first_calls, bench))  # Two processes serve all the cases.
+
+    def prepare(state: str, label: str) -> Trial:
+        inputs, outputs = first_calls()
+        call = CALLS[label]
+        arrays = {name: inputs[name] for name in call.arrays(bench, "cpu")}
+        mine = {key.partition(".")[2]: value for key, value in outputs[state].items() if key.startswith(f"{label}.")}
+
+        def check(results: Arrays) -> None:
+            dtypes = {"y": call.dtype} | {name: array.dtype for name, array in arrays.items()}
+            call.check(arrays, {name: torch.tensor(results[name], dtype=dtypes[name]) for name in dtypes & mine.keys()})
+
+        return Trial(lambda: mine, check)
+
+    for state, bound in MILLISECONDS.items():
+        for label in CALLS:
+            ours = Contender(OURS, partial(prepare, state, label))
+            yield Case(f"{state}/{label}", ours, lambda run: float(run()["ms"]), targets=(at_most(bound),), unit="ms")

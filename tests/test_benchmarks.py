@@ -1,0 +1,130 @@
+"""The benchmarks' own code, run by `--smoke` at tiny sizes on the CPU."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import cupy_act as ca
+from benchmarks import __main__ as cli
+from benchmarks import peers, warmup
+from benchmarks.activation import Call, timed_case
+from benchmarks.bench import Bench
+from benchmarks.check import WrongResultError
+from benchmarks.harness import OURS, Case, Contender, Trial, at_most, run_case, share_of_limit, times_fastest_peer
+from benchmarks.suites import SUITES
+
+ROOT = Path(__file__).parent.parent
+BENCH = Bench(smoke=True)
+BACKWARD = Call("swiglu", (6, 64), backward=True, bias=True)
+# Their Triton kernels cannot run on the CPU.
+SKIP_GPU_PEERS = ["--skip-peer", "liger", "--skip-peer", "megatron"]
+
+
+def read_cases(folder):
+    return json.loads((folder / "results.json").read_text())["cases"]
+
+
+def constant(name, value):
+    return Contender(name, lambda: Trial(lambda: value, lambda result: None))
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_every_case_runs_and_passes_its_check(suite, tmp_path):
+    assert cli.main([suite, "--smoke", "--out", str(tmp_path), *SKIP_GPU_PEERS]) == 0
+    cases = read_cases(tmp_path)
+    assert len({case["name"] for case in cases}) == len(list(SUITES[suite](BENCH)))
+    assert [result for case in cases for result in case["contenders"].values() if result["status"] != "ok"] == []
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["results.json", "results.txt"]
+
+
+def test_command_line_with_a_warm_up(tmp_path):
+    options = ["swiglu", "--smoke", "--no-peers", "--only", "x2048/", "--jobs", "1", "--out", str(tmp_path)]
+    command = [sys.executable, "-m", "benchmarks", *options]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "1 of 1 processes finished" in process.stderr
+    assert process.stdout == (tmp_path / "results.txt").read_text()
+    assert all("x2048/" in case["name"] and list(case["contenders"]) == [OURS] for case in read_cases(tmp_path))
+
+
+@pytest.mark.parametrize("options", [["nonsense"], ["--only", "("], ["--only", "nonsense"]])
+def test_bad_arguments_are_refused(options):
+    with pytest.raises(SystemExit) as error:
+        cli.main([*options, "--smoke"])
+    assert error.value.code
+
+
+def test_a_wrong_result_fails_the_run_and_is_not_timed(monkeypatch, tmp_path):
+    monkeypatch.setattr(ca, "swiglu", ca.quick_geglu)
+    assert cli.main(["swiglu", "--smoke", "--no-peers", "--only", "16x14336", "--out", str(tmp_path)]) == 1
+    for case in read_cases(tmp_path):
+        assert (case["verdict"], case["value"]) == ("FAILED", None)
+        assert "WrongResultError" in case["contenders"][OURS]["error"]
+
+
+@pytest.mark.parametrize("peer", [False, True])
+@pytest.mark.parametrize("fault", [1e4, torch.nan])
+@pytest.mark.parametrize("name", ["x", "bias", "row_scale"])
+def test_the_check_sees_one_wrong_value_in_any_result(name, fault, peer):
+    arrays = BACKWARD.arrays(BENCH)
+    results = BACKWARD.bind(arrays)()
+    BACKWARD.check(arrays, results, peer=peer)
+    results[name].view(-1)[-1] = fault
+    with pytest.raises(WrongResultError, match=f"d{name}"):
+        BACKWARD.check(arrays, results, peer=peer)
+
+
+@pytest.mark.parametrize("op", ["gelu", "swiglu"])
+@pytest.mark.parametrize("backward", [False, True])
+def test_traffic_is_the_inputs_and_the_results(op, backward):
+    call = replace(BACKWARD, op=op, backward=backward)
+    arrays = call.arrays(BENCH)
+    assert call.traffic == sum(array.nbytes for array in (*arrays.values(), *call.bind(arrays)().values()))
+
+
+def test_missing_and_failing_peers_are_reported(monkeypatch):
+    monkeypatch.setattr(peers, "LIGER", "a_peer_that_is_not_installed")
+    rivals = (peers.liger(BENCH, BACKWARD), Contender("broken", lambda: 1 / 0), peers.eager(BENCH, BACKWARD))
+    record = run_case(timed_case(BENCH, BACKWARD, (), rivals), bandwidth=1e9)
+    statuses = {name: result["status"] for name, result in record["contenders"].items()}
+    assert statuses == {OURS: "ok", "liger": "not installed", "broken": "failed", "eager": "ok"}
+
+
+@pytest.mark.parametrize(
+    ("target", "rivals", "verdict"),
+    [
+        (share_of_limit(0.89), (), "met"),
+        (share_of_limit(0.91), (), "MISSED"),
+        (times_fastest_peer(1.02), (99, 200), "met"),
+        (times_fastest_peer(1.02), (200, 97), "MISSED"),
+        (times_fastest_peer(1.02), (), "no peer"),
+        (at_most(100), (), "met"),
+        (at_most(99), (), "MISSED"),
+    ],
+)
+def test_verdicts(target, rivals, verdict):
+    contenders = tuple(constant(f"peer {value}", value) for value in rivals)
+    case = Case("suite/case", constant(OURS, 100), lambda run: run(), contenders, (target,), traffic=90_000)
+    assert run_case(case, bandwidth=1e9)["verdict"] == verdict
+
+
+def test_an_interrupted_run_leaves_its_results(monkeypatch, tmp_path):
+    def interrupt(run):
+        raise KeyboardInterrupt
+
+    first = Case("first", constant(OURS, 1), lambda run: run())
+    monkeypatch.setitem(SUITES, "short", lambda bench: [first, replace(first, name="second", measure=interrupt)])
+    with pytest.raises(KeyboardInterrupt):
+        cli.main(["short", "--smoke", "--out", str(tmp_path)])
+    assert [case["name"] for case in read_cases(tmp_path)] == ["short/first"]
+
+
+def test_the_workers_compile_everything_once():
+    cases = list(SUITES["swiglu"](BENCH))
+    shares = [warmup.share(cases, index, 7) for index in range(7)]
+    assert all(shares)
+    assert [contender for share in shares for contender in share] == warmup.share(cases, 0, 1)
