@@ -1,0 +1,92 @@
+// All inline PTX and CUDA intrinsics. The tests swap this file for a plain C++ twin to run the kernels on a CPU.
+#pragma once
+#include "common/base.cuh"
+
+// Volatile keeps loads ahead of stores, which working in place relies on.
+template <int Bytes> DEVICE Bits<Bytes> load_bits(const char* from) {
+  Bits<Bytes> bits;
+  u32* w = bits.word;
+  if constexpr (Bytes == 16)
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+  else if constexpr (Bytes == 8) asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  else if constexpr (Bytes == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+  else if constexpr (Bytes == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(from));
+  else asm volatile("ld.global.u8 %0, [%1];" : "=r"(w[0]) : "l"(from));
+  return bits;
+}
+
+template <int Bytes> DEVICE void store_bits(char* to, const Bits<Bytes>& bits) {
+  const u32* w = bits.word;
+  if constexpr (Bytes == 16)
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  else if constexpr (Bytes == 8) asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+  else if constexpr (Bytes == 4) asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(w[0]));
+  else if constexpr (Bytes == 2) asm volatile("st.global.u16 [%0], %1;" ::"l"(to), "r"(w[0]));
+  else asm volatile("st.global.u8 [%0], %1;" ::"l"(to), "r"(w[0]));
+}
+
+// The plan states the size; every kernel has this one block of shared memory.
+template <class T> DEVICE T* shared_memory() {
+  extern __shared__ __align__(16) char shared_bytes[];
+  return reinterpret_cast<T*>(shared_bytes);
+}
+
+DEVICE void block_barrier() { __syncthreads(); }
+
+// All 32 lanes of the warp must take part.
+template <class T> DEVICE T exchange_lanes(T value, int lane_xor) { return __shfl_xor_sync(~0u, value, lane_xor); }
+
+DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+DEVICE u32 float_bits(float value) { return __float_as_uint(value); }
+DEVICE float bits_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u64 double_bits(double value) { return __double_as_longlong(value); }
+DEVICE double bits_double(u64 bits) { return __longlong_as_double(bits); }
+
+DEVICE float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Both pack functions round to nearest even and put `low` in the low half.
+DEVICE u32 pack_halves(float low, float high) {
+  u32 bits;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+#else
+  asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+      : "=r"(bits) : "f"(low), "f"(high));
+#endif
+  return bits;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_AMPERE_INSTRUCTIONS
+DEVICE u32 pack_bfloats(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+DEVICE float nan_min(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float nan_max(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+// One instruction each, good to 2 ulp. Subnormal numbers act as zero.
+DEVICE float quick_exp2(float a) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float quick_reciprocal(float a) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}

@@ -1,0 +1,49 @@
+// The arithmetic that activations are built from, in float and in double.
+#pragma once
+#include "common/hardware.cuh"
+
+// A function's value at a point and its derivative there. The compiler drops whichever goes unused.
+template <class T> struct Curve {
+  T value, slope;
+};
+
+// Unlike fmin and fmax, these keep a NaN.
+template <class T> DEVICE T nan_min(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> DEVICE T nan_max(T a, T b) { return a > b || a != a ? a : b; }
+
+DEVICE float magnitude(float a) { return fabsf(a); }
+DEVICE double magnitude(double a) { return fabs(a); }
+DEVICE float with_sign(float a, float sign) { return copysignf(a, sign); }
+DEVICE double with_sign(double a, double sign) { return copysign(a, sign); }
+DEVICE float reciprocal(float a) { return quick_reciprocal(a); }
+DEVICE double reciprocal(double a) { return 1 / a; }
+
+// exp(factor a). The factor shares its multiplication with the change of base.
+DEVICE float exp_times(float factor, float a) { return quick_exp2(factor * 1.44269504f * a); }
+DEVICE double exp_times(double factor, double a) { return exp(factor * a); }
+
+// c0 + c1 x + c2 x^2 + ...
+template <class T, class... Rest> DEVICE T polynomial(T x, T c0, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return c0;
+  else return c0 + x * polynomial(x, rest...);
+}
+
+// s(z) and s(z) (1 - s(z)), both through exp(-|z|): nothing overflows, and neither tail cancels.
+template <class T> DEVICE Curve<T> logistic(T z) {
+  T e = exp_times(T(-1), magnitude(z));
+  T upper = reciprocal(1 + e), lower = e * upper;
+  return {z < 0 ? lower : upper, lower * upper};
+}
+
+// tanh a = (1 - e) / (1 + e) with e = exp(-2 |a|). Near 0 that cancels, and the Taylor series takes over.
+template <class T> DEVICE Curve<T> hyperbolic_tangent(T a) {
+  T e = exp_times(T(-2), magnitude(a));
+  T r = reciprocal(1 + e);
+  T slope = 4 * e * r * r;
+  if constexpr (same<T, double>) {
+    return {tanh(a), slope};
+  } else {
+    T series = a * polynomial(a * a, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315);
+    return {magnitude(a) < 0.25f ? series : with_sign(r - e * r, a), slope};
+  }
+}

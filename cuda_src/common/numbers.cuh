@@ -1,0 +1,64 @@
+// Storage types, and their conversions to and from the type that arithmetic is done in.
+#pragma once
+#include "common/hardware.cuh"
+
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+#ifndef HAS_AMPERE_INSTRUCTIONS
+DEVICE u32 round_to_bfloat(float value) {
+  u32 bits = float_bits(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+DEVICE u32 pack_bfloats(float low, float high) { return round_to_bfloat(low) | round_to_bfloat(high) << 16; }
+#endif
+
+// Rounds to odd, so that rounding the result to a narrower type equals rounding the double itself.
+DEVICE float before_narrowing(double value) {
+  float nearest = float(value);
+  if (double(nearest) == value || value != value) return nearest;
+  return bits_float((float_bits(nearest) - (fabs(double(nearest)) > fabs(value))) | 1);
+}
+
+DEVICE float before_narrowing(float value) { return value; }
+
+// Element i of `bits`, which holds values of type T.
+template <class T, class Math, int Bytes> DEVICE Math decode(const Bits<Bytes>& bits, int i) {
+  const u32* word = bits.word;
+  if constexpr (same<T, bf16>) return bits_float(i % 2 ? word[i / 2] & 0xffff0000 : word[i / 2] << 16);
+  else if constexpr (same<T, f16>) return half_to_float(u16(word[i / 2] >> i % 2 * 16));
+  else if constexpr (same<T, float>) return bits_float(word[i]);
+  else if constexpr (same<T, double>) return Math(bits_double(u64(word[2 * i + 1]) << 32 | word[2 * i]));
+  else if constexpr (sizeof(T) == 8) return Math(T(u64(word[2 * i + 1]) << 32 | word[2 * i]));
+  else return Math(T(word[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8));
+}
+
+// N values as type T, each rounded once.
+template <class T, int N, class Math> DEVICE Bits<N * sizeof(T)> encode(const Math* values) {
+  Bits<N * sizeof(T)> bits;
+  UNROLL for (int i = 0; i < N; ++i) {
+    if constexpr (same<T, double>) {
+      u64 both = double_bits(values[i]);
+      bits.word[2 * i] = u32(both);
+      bits.word[2 * i + 1] = u32(both >> 32);
+    } else if constexpr (same<T, float>) {
+      bits.word[i] = float_bits(float(values[i]));
+    } else if constexpr (same<T, f16> || same<T, bf16>) {
+      if (i % 2) continue;
+      float low = before_narrowing(values[i]), high = N > 1 ? before_narrowing(values[i + (N > 1)]) : 0.0f;
+      bits.word[i / 2] = same<T, f16> ? pack_halves(low, high) : pack_bfloats(low, high);
+    } else {
+      static_assert(N == 1, "integers are stored one at a time");
+      bits.word[0] = u32(values[0]);
+      if constexpr (sizeof(T) == 8) bits.word[1] = u32(u64(values[0]) >> 32);
+    }
+  }
+  return bits;
+}
+
+template <class T, class Math = T> DEVICE Math load_value(const char* from) {
+  return decode<T, Math>(load_bits<sizeof(T)>(from), 0);
+}
+
+template <class T, class Math> DEVICE void store_value(char* to, Math value) { store_bits(to, encode<T, 1>(&value)); }

@@ -1,0 +1,48 @@
+// Reductions within a block, always in the same order. Every thread of the block must call them.
+#pragma once
+#include "common/math.cuh"
+
+struct Add {
+  template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
+
+// Over each aligned group of Lanes lanes; all of them get the result.
+template <int Lanes, class T, class Combine = Add> DEVICE T reduce_lanes(T value, Combine combine = {}) {
+  UNROLL for (int distance = Lanes / 2; distance; distance /= 2) value = combine(value, exchange_lanes(value, distance));
+  return value;
+}
+
+// Over the threads with one threadIdx.y; all of them get the result. Zero must be neutral for `combine`.
+// Rows of several warps need one T of shared memory per warp.
+template <class P, class T, class Combine = Add> DEVICE T reduce_row(T value, Combine combine = {}) {
+  value = reduce_lanes<P::row_lanes>(value, combine);
+  if constexpr (P::row_spans_warps) {
+    int warps = blockDim.x / warp_size, lane = threadIdx.x % warp_size;
+    T* of_warp = shared_memory<T>() + threadIdx.y * warps;
+    if (lane == 0) of_warp[threadIdx.x / warp_size] = value;
+    block_barrier();
+    value = reduce_lanes<warp_size>(lane < warps ? of_warp[lane] : T(0), combine);
+    if constexpr (P::loops) block_barrier();
+  }
+  return value;
+}
+
+// Adds up `depth` values, a power of two, for each of `across` positions. The thread with down == 0 gets the sums.
+// Needs N values of shared memory per thread.
+template <int N, class T> DEVICE void sum_down(T (&values)[N], int position, int across, int down, int depth) {
+  T* slots = shared_memory<T>() + position;
+  for (int half = depth / 2; half; half /= 2) {
+    if (down >= half && down < 2 * half) {
+      UNROLL for (int i = 0; i < N; ++i) slots[(down * N + i) * across] = values[i];
+    }
+    block_barrier();
+    if (down < half) {
+      UNROLL for (int i = 0; i < N; ++i) values[i] += slots[((down + half) * N + i) * across];
+    }
+  }
+}
+
+// Over the threads with one threadIdx.x.
+template <int N, class T> DEVICE void sum_columns(T (&values)[N]) {
+  sum_down(values, threadIdx.x, blockDim.x, threadIdx.y, blockDim.y);
+}

@@ -1,0 +1,36 @@
+// From a flat row number to an index on each outer axis.
+#pragma once
+#include "common/hardware.cuh"
+
+// Division by a number that is fixed for the launch: a multiplication and a shift for 31-bit dividends.
+struct Divisor {
+  u32 magic, shift;
+  i64 value;
+
+  DEVICE i32 divide(i32 n) const { return (multiply_high(n, magic) + u32(n)) >> shift; }
+  DEVICE i64 divide(i64 n) const { return n / value; }
+};
+
+// Indices are never negative, and saying so halves the cost of multiplying one by a 64-bit stride.
+DEVICE i64 widen(i32 index) { return u32(index); }
+DEVICE i64 widen(i64 index) { return index; }
+
+template <class Index, int Rank = 1> struct Row {
+  Index at[Rank];
+};
+
+// The outer axes that are left once those with a common stride are merged. The first one's size is not needed.
+template <int Rank> struct Outer {
+  Divisor size[Rank];
+
+  template <class Index> DEVICE Row<Index, Rank> split(Index flat) const {
+    Row<Index, Rank> row;
+    UNROLL for (int axis = Rank - 1; axis > 0; --axis) {
+      Index rest = size[axis].divide(flat);
+      row.at[axis] = flat - rest * Index(size[axis].value);
+      flat = rest;
+    }
+    row.at[0] = flat;
+    return row;
+  }
+};

@@ -1,0 +1,41 @@
+// A thread's place in the work. A block takes one tile of columns in one band of rows: threadIdx.x runs along a row,
+// threadIdx.y down the band.
+#pragma once
+#include "common/bands.cuh"
+
+// P gives Index, chunk, chunks, strip, ragged, rows, width, tiles and bands. `strip` adjacent threads share
+// strip * chunks * chunk adjacent columns.
+template <class P> struct Tile {
+  using Index = typename P::Index;
+  using Columns = Lane<Index, P::chunk, P::chunks, P::strip * P::chunk, P::ragged>;
+  static constexpr int size = Columns::size;
+
+  Index number, band_number, thread;  // thread: counted along the whole row
+  Band<Index> band;
+  Columns lane;
+
+  DEVICE explicit Tile(const P& p) {
+    band_number = p.tiles.divide(Index(blockIdx.x));
+    number = Index(blockIdx.x) - band_number * Index(p.tiles.value);
+    thread = number * Index(blockDim.x) + Index(threadIdx.x);
+    band = p.bands.find(band_number, Index(p.rows));
+    Index in_strip = Index(u64(thread) % P::strip);
+    lane = {(thread - in_strip) * size + in_strip * P::chunk, Index(p.width)};
+  }
+
+  // Calls use(row, fetch(row)) for each of this thread's rows. Every thread of the block makes the same number of
+  // calls, so `use` may hold barriers, and it must expect rows past the band's end.
+  template <class Fetch, class Use> DEVICE void for_each_row(Fetch fetch, Use use) const {
+    Index down = Index(threadIdx.y), step = Index(blockDim.y);
+    if constexpr (!P::loops) {
+      use(band.begin + down, fetch(band.begin + down));
+    } else {
+      auto next = fetch(band.begin + down);
+      for (Index top = band.begin; top < band.end; top += step) {
+        auto current = next;
+        next = fetch(top + down + step);  // in flight during the arithmetic
+        use(top + down, current);
+      }
+    }
+  }
+};

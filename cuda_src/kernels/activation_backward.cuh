@@ -1,0 +1,86 @@
+// One pass gives dx, y, the scale's gradient and the bias's. Sums that cross blocks are left for sum_partials.
+#pragma once
+#include "common/reduce.cuh"
+#include "kernels/formula.cuh"
+
+template <class P> struct Backward {
+  using Math = typename P::Math;
+  using Index = typename P::Index;
+  static constexpr int size = Tile<P>::size;
+
+  const P& p;
+  Tile<P> tile;
+  Math bias_sums[P::gated ? 2 * size : size] = {};  // gates, then ups
+  Math scale_total[1] = {};
+
+  DEVICE explicit Backward(const P& p) : p(p), tile(p) {}
+
+  // Stores this thread's part of a live row, and returns its part of dscale.
+  template <class Bias> DEVICE Math live_row(const RowInputs<P>& in, const Bias& bias) {
+    Math dgate[size], dup[size], y[size], dscale = 0;
+    UNROLL for (int i = 0; i < size; ++i) {
+      Factors<Math> f = factors(p, in.x, bias, i);
+      Math dy = in.dy.template get<Math>(i), scaled_dy = in.scaled(dy);
+      Math at_gate = f.gate.slope * f.up.value * scaled_dy, at_up = f.gate.value * f.up.slope * scaled_dy;
+      dgate[i] = f.gate_is_clamped ? 0 : at_gate;
+      dup[i] = f.up_is_clamped ? 0 : at_up;
+      y[i] = in.scaled(f.product());
+      if (tile.lane.has(i)) dscale += dy * f.product();
+
+      constexpr bool clamps_miss_bias = P::clamp == Clamp::before_bias;
+      bias_sums[i] += clamps_miss_bias ? at_gate : dgate[i];
+      if constexpr (P::gated) bias_sums[size + i] += clamps_miss_bias ? at_up : dup[i];
+    }
+    p.dx.store(tile.lane, in.where, dgate, dup);
+    p.y.store(tile.lane, in.where, y);
+    return dscale;
+  }
+
+  DEVICE void padding_row(const RowInputs<P>& in) {
+    Math zeros[size] = {};
+    p.padding_dx.store(tile.lane, in.where, zeros, zeros);
+    if constexpr (!P::keep_y) p.y.store(tile.lane, in.where, zeros);
+  }
+
+  DEVICE void finish_dscale(Index row, const RowInputs<P>& in, Math dscale) {
+    if constexpr (P::has_dscale_of_block) {
+      scale_total[0] += dscale;
+    } else if constexpr (P::has_dscale_of_tile) {
+      dscale = reduce_row<P>(dscale);
+      if (threadIdx.x != 0 || row >= tile.band.end) return;
+      p.dscale_of_tile.store(Row<Index, 2>{tile.number, row}, dscale);
+      if (tile.number == 0) p.row_is_live.store(Row<Index>{row}, in.is_live);
+    } else if constexpr (P::has_dscale) {
+      dscale = reduce_row<P>(dscale);
+      if (threadIdx.x == 0 && (in.is_live || (row < tile.band.end && !P::keep_dscale))) p.dscale.store(in.where, dscale);
+    }
+  }
+
+  DEVICE void finish_band() {
+    if constexpr (P::has_dbias_of_band) {
+      sum_columns(bias_sums);
+      if (threadIdx.y == 0)
+        p.dbias_of_band.store(tile.lane, Row<Index>{tile.band_number}, bias_sums, bias_sums + (P::gated ? size : 0));
+    }
+    if constexpr (P::has_dscale_of_block) {
+      int thread = threadIdx.y * blockDim.x + threadIdx.x;
+      block_barrier();  // shared memory changes hands
+      sum_down(scale_total, 0, 1, thread, blockDim.x * blockDim.y);
+      if (thread == 0) p.dscale_of_block.store(Row<Index>{Index(blockIdx.x)}, scale_total[0]);
+    }
+  }
+};
+
+template <class P> DEVICE void activation_backward(const P& p) {
+  using Index = typename P::Index;
+  Backward<P> work(p);
+  auto bias = load_bias(p, work.tile);
+  auto fetch = [&](Index row) { return RowInputs<P>(p, work.tile, row); };
+  work.tile.for_each_row(fetch, [&](Index row, const RowInputs<P>& in) {
+    typename P::Math dscale = 0;
+    if (in.is_live) dscale = work.live_row(in, bias);
+    else if (P::has_padding && row < work.tile.band.end) work.padding_row(in);
+    work.finish_dscale(row, in, dscale);
+  });
+  work.finish_band();
+}

@@ -1,0 +1,64 @@
+// Adds up, in a fixed order, the partial sums that another kernel's blocks left in the workspace.
+#pragma once
+#include "common/bands.cuh"
+#include "common/reduce.cuh"
+
+// Each segment of a result has the same number of terms.
+struct EvenTerms {
+  i64 count;
+
+  template <class Index> DEVICE Index first_band(Index segment) const { return segment * Index(count); }
+};
+
+// One result. Its element segment * columns + column is the sum of partials[term, column] over the segment's terms.
+// `depth` threads share an element. Terms is EvenTerms or GroupBands. Filter, unless Absent, has a flag for each
+// element, and those without it are left as they are.
+template <class Math, class Terms, class Shape, class Result, class Filter> struct Sum {
+  Matrix<Math, 2, 1, false> partials;
+  Divisor columns;
+  i64 elements, log2_depth, first_block, end_block;
+  Terms terms;
+  Shape shape;
+  Result result;
+  alignas(8) Filter filter;
+
+  template <class Index> DEVICE bool wanted(Index element) const {
+    if constexpr (same<Filter, Absent>) return true;
+    else return filter.load(Row<Index>{element}).template get<bool>();
+  }
+
+  template <class Index> DEVICE void run() const {
+    if (blockIdx.x < first_block || blockIdx.x >= end_block) return;
+    int depth = 1 << log2_depth, across = blockDim.x >> log2_depth;
+    int position = threadIdx.x & (across - 1), down = threadIdx.x / across;
+    Index element = Index(blockIdx.x - first_block) * across + position;
+    Math total[1] = {};
+    if (element < elements) {
+      Index segment = columns.divide(element), column = element - segment * Index(columns.value);
+      Index end = terms.first_band(segment + 1);
+      constexpr int batch = 8;  // loads in flight
+      for (Index term = terms.first_band(segment) + down; term < end; term += batch * depth) {
+        Math values[batch] = {};
+        UNROLL for (int i = 0; i < batch; ++i)
+          if (term + i * depth < end)
+            values[i] = partials.load(Row<Index, 2>{term + i * depth, column}).template get<Math>();
+        UNROLL for (int i = 0; i < batch; ++i) total[0] += values[i];
+      }
+    }
+    sum_down(total, position, across, down, depth);
+    if (down == 0 && element < elements && wanted(element)) result.store(shape.split(element), total[0]);
+  }
+};
+
+// Several results share one launch, each with its own range of blocks.
+template <class First, class Rest> struct Sums {
+  First first;
+  Rest rest;
+
+  template <class Index> DEVICE void run() const {
+    first.template run<Index>();
+    rest.template run<Index>();
+  }
+};
+
+template <class P> DEVICE void sum_partials(const P& p) { p.sums.template run<typename P::Index>(); }

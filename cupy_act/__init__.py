@@ -1,0 +1,55 @@
+"""Fused activation kernels for CuPy, NumPy, PyTorch and JAX."""
+
+from ._ops.builtin import (
+    geglu,
+    geglu_tanh,
+    gelu,
+    gelu_tanh,
+    glu,
+    identity,
+    mish,
+    quick_geglu,
+    quick_gelu,
+    reglu,
+    relu,
+    sigmoid,
+    silu,
+    situ_glu,
+    softplus,
+    squared_reglu,
+    squared_relu,
+    swiglu,
+    swiglu_oai,
+    tanh,
+)
+from ._ops.op import Op
+from ._ops.results import Grads
+
+__all__ = [
+    "Grads",
+    "Op",
+    "geglu",
+    "geglu_tanh",
+    "gelu",
+    "gelu_tanh",
+    "glu",
+    "identity",
+    "mish",
+    "quick_geglu",
+    "quick_gelu",
+    "reglu",
+    "relu",
+    "sigmoid",
+    "silu",
+    "situ_glu",
+    "softplus",
+    "squared_reglu",
+    "squared_relu",
+    "swiglu",
+    "swiglu_oai",
+    "tanh",
+]
+
+# Pickles name a class by its module, and must outlive any move of the private ones.
+for _public in (Grads, Op):
+    _public.__module__ = __name__

@@ -1,0 +1,1 @@
+"""Descriptions of arrays, calls and plans. Imports nothing else of the package."""

@@ -1,0 +1,76 @@
+"""Descriptions of arrays that belong to no framework."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .dtypes import ITEMSIZE
+
+Shape = tuple[int, ...]
+
+CPU = -1  # a device is CPU, or the number of a GPU
+VECTOR_BYTES = 16
+
+
+class Spec(NamedTuple):
+    """What the checks see. Sizes may be symbolic."""
+
+    shape: Shape
+    dtype: str
+    strides: Shape | None = None  # in elements, for a result that is not row-major
+
+
+Specs = Mapping[str, Spec]
+
+
+class View(NamedTuple):
+    """What a plan sees: an array, or part of one, without its address."""
+
+    name: str  # of the array, whose address is known at the launch
+    shape: Shape
+    dtype: str
+    strides: Shape  # in bytes
+    misalignment: int = 0  # the array's address modulo VECTOR_BYTES
+    offset: int = 0  # bytes from that address
+
+    @classmethod
+    def of(cls, name: str, spec: Spec, offset: int = 0) -> "View":
+        """A newly allocated array."""
+        strides = spec.strides or dense_strides(spec.shape)
+        return cls(name, spec.shape, spec.dtype, tuple(s * ITEMSIZE[spec.dtype] for s in strides), 0, offset)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    def reshaped(self, shape: Shape, strides: Shape) -> "View":
+        return View(self.name, shape, self.dtype, strides, self.misalignment, self.offset)
+
+    def from_column(self, column: int) -> "View":
+        return self._replace(offset=self.offset + column * self.strides[-1])
+
+
+Views = Mapping[str, View]
+
+
+def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size or 1
+    return tuple(reversed(strides))
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == CPU else f"cuda:{device}"
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

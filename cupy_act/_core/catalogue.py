@@ -1,0 +1,128 @@
+"""The built-in functions. Each is the NumPy twin of the header with its name in cuda_src/activations.
+
+A twin yields the value and then the slope, so a forward call never pays for the slope.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .dtypes import Array
+
+Curve = Callable[..., Iterator[Array]]
+
+
+class Function(NamedTuple):
+    formula: str
+    curve: Curve
+    functor: str  # a class template with one member for each parameter, in order
+    cuda: str  # the source that defines it
+    parameters: tuple[str, ...] = ()
+
+
+CATALOGUE: dict[str, Function] = {}
+
+
+def _entry(formula: str, *parameters: str) -> Callable[[Curve], Curve]:
+    def register(curve: Curve) -> Curve:
+        name = curve.__name__
+        functor = name.title().replace("_", "")
+        CATALOGUE[name] = Function(formula, curve, functor, f'#include "activations/{name}.cuh"', parameters)
+        return curve
+
+    return register
+
+
+@_entry("a")
+def identity(a: Array) -> Iterator[Array]:
+    yield a
+    yield np.ones_like(a)
+
+
+@_entry("1 / (1 + exp(-a))")
+def sigmoid(a: Array) -> Iterator[Array]:
+    yield 1 / (1 + np.exp(-a))
+    e = np.exp(-np.abs(a))
+    yield e / np.square(1 + e)
+
+
+@_entry("a * sigmoid(alpha * a)", "alpha")
+def silu(a: Array, alpha: float) -> Iterator[Array]:
+    logistic = sigmoid(a if alpha == 1 else alpha * a)
+    s = next(logistic)
+    yield a * s
+    yield s + alpha * (a * next(logistic))
+
+
+@_entry("a * Phi(a), with Phi the normal distribution function")
+def gelu(a: Array) -> Iterator[Array]:
+    from scipy.special import ndtr  # slow to import, and only the CPU needs it
+
+    cdf = ndtr(a)
+    yield a * cdf
+    yield cdf + a * np.exp(-0.5 * a * a) / math.sqrt(2 * math.pi)
+
+
+@_entry("a * sigmoid(2 * sqrt(2 / pi) * (a + 0.044715 * a**3))")
+def gelu_tanh(a: Array) -> Iterator[Array]:
+    linear = 2 * math.sqrt(2 / math.pi)
+    cubic = 0.044715 * linear
+    square = np.minimum(a * a, 900)
+    logistic = sigmoid(a * (linear + cubic * square))
+    s = next(logistic)
+    yield a * s
+    yield s + a * next(logistic) * (linear + 3 * cubic * square)
+
+
+@_entry("max(a, 0)")
+def relu(a: Array) -> Iterator[Array]:
+    value = np.maximum(a, 0)
+    yield value
+    yield np.sign(value)
+
+
+@_entry("max(a, 0)**2")
+def squared_relu(a: Array) -> Iterator[Array]:
+    positive = np.maximum(a, 0)
+    yield positive * positive
+    yield 2 * positive
+
+
+@_entry("tanh(a)")
+def tanh(a: Array) -> Iterator[Array]:
+    yield np.tanh(a)
+    e = np.exp(-2 * np.abs(a))
+    yield 4 * e / np.square(1 + e)
+
+
+@_entry("log(1 + exp(a))")
+def softplus(a: Array) -> Iterator[Array]:
+    yield np.maximum(a, 0) + np.log1p(np.exp(-np.abs(a)))
+    yield next(sigmoid(a))
+
+
+@_entry("a * tanh(softplus(a))")
+def mish(a: Array) -> Iterator[Array]:
+    bounded = np.minimum(a, 21)
+    e = np.exp(bounded)
+    n = e * (e + 2)
+    t = n / (n + 2)
+    yield a * t
+    yield t + bounded * (4 * (e / (n + 2)) * ((e + 1) / (n + 2)))
+
+
+@_entry("cap * tanh(a / cap)", "cap")
+def soft_cap(a: Array, cap: float) -> Iterator[Array]:
+    t = tanh(a / cap)
+    yield cap * next(t)
+    yield next(t)
+
+
+@_entry("gate_cap * tanh(a / gate_cap) * sigmoid(a)", "gate_cap")
+def situ(a: Array, gate_cap: float) -> Iterator[Array]:
+    capped, logistic = soft_cap(a, gate_cap), sigmoid(a)
+    c, s = next(capped), next(logistic)
+    yield c * s
+    yield next(capped) * s + c * next(logistic)

@@ -1,0 +1,42 @@
+"""Dtypes go by their NumPy names everywhere inside the package."""
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+COUNTS = ("int32", "int64")
+INTEGERS = ("bool", "int8", "int16", *COUNTS, "uint8", "uint16", "uint32", "uint64")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+
+NUMPY: dict[str, np.dtype[Any]] = {
+    name: np.dtype(getattr(ml_dtypes, name, name)) for name in (*FLOATS, *INTEGERS, *FLOAT8)
+}
+ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
+
+
+@functools.lru_cache(maxsize=256)
+def name_of(dtype: Any) -> str:
+    """The name of any framework's dtype, or of whatever `numpy.dtype` takes."""
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return np.dtype(dtype).name
+
+
+def math_dtype(dtype: str) -> str:
+    """What arithmetic on an x of this dtype is done in."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def rounded_once(values: Array, dtype: np.dtype[Any]) -> Array:
+    """`values`, such that NumPy's cast to `dtype` is their only rounding: ml_dtypes casts float64 through float32."""
+    if values.dtype != np.float64 or dtype.kind == "f" and dtype.itemsize > 1:
+        return values
+    nearest = values.astype(np.float32)
+    to_odd = (nearest.view(np.uint32) - (np.abs(nearest) > np.abs(values))) | np.uint32(1)
+    return np.where((nearest == values) | np.isnan(values), nearest, to_odd.view(np.float32))

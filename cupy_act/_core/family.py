@@ -1,0 +1,131 @@
+"""What a family of kernels states about itself. The framework bridges are written against this alone.
+
+An instance is one configured call: an op's method with its options, but without arrays. Its `text` is what travels
+through caches, exported PyTorch programs and XLA attributes, so field names are a stored format: add fields with a
+default, and never rename one.
+"""
+
+import dataclasses
+import functools
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from .arrays import Shape, Spec, Specs, Views
+from .dtypes import Array
+from .plan import Plan, Target
+
+FORMAT = 1
+
+Labels = tuple[str | None, ...]
+
+
+class Axes(NamedTuple):
+    """How a call splits, for vmap and sharding. A result that lacks a label is a sum over that axis."""
+
+    labels: Mapping[str, Labels]  # of each input and result; None is an axis that belongs to no other array
+    whole: frozenset[str] = frozenset()  # labels that cannot be split
+    shapes: Mapping[str, Shape] = {}  # for arrays whose labels fit only after a reshape
+    batched: frozenset[str] = frozenset()  # arrays that may all take one more leading axis together
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family(ABC):
+    kind: ClassVar[str]
+    integer_inputs: ClassVar[frozenset[str]] = frozenset()
+    counts: ClassVar[frozenset[str]] = frozenset()  # integer inputs that may come from the host
+    in_place: ClassVar[tuple[frozenset[str], ...]] = ()  # sets of arrays that may be the very same memory
+    is_gradient: ClassVar[bool] = False
+
+    name: str  # the op's, for errors
+    keep_padding: bool = False
+    unrounded: tuple[str, ...] = ()  # results that a bridge will add up further, so they stay at least float32
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            _KINDS[cls.kind] = cls
+
+    @abstractmethod
+    def outputs(self, inputs: Specs) -> dict[str, Spec]:
+        """Check the inputs and describe the results."""
+
+    @abstractmethod
+    def axes(self, inputs: Specs) -> Axes: ...
+
+    @abstractmethod
+    def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
+        """`views` has inputs and results. The padding rows of the results in `kept` must not be written."""
+
+    @abstractmethod
+    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
+        """Fill the results with NumPy. Counts have not always been checked."""
+
+    def check_counts(self, name: str, values: Array, inputs: Specs) -> None:
+        """Raise for bad values in one of `counts`. Called only when they are on the host."""
+        raise NotImplementedError
+
+    def for_training(self) -> "Family":
+        """The call to make when a gradient will be needed. Its result "saved_a" is kept in place of input "a"."""
+        return self
+
+    def backward(self, wrt: tuple[str, ...], x_dtype: str) -> "Family":
+        """The call that takes the saved inputs and "dy", and gives "da" for each input "a" in `wrt`."""
+        raise TypeError(f"{self.name}: second derivatives are not supported")
+
+    def out_label(self, result: str) -> str:
+        """How the user named the array that receives a result."""
+        return f"out.{result.removeprefix('d')}" if self.is_gradient else "out"
+
+    def results(self, inputs: Specs, outs: Specs) -> dict[str, Spec]:
+        """`outputs`, with the caller's own buffers checked against them."""
+        results = self.outputs(inputs)
+        for name in self.unrounded:
+            if results[name].dtype != "float64":
+                results[name] = results[name]._replace(dtype="float32")
+        if self.keep_padding and not outs:
+            raise ValueError(f'{self.name}: padding="keep" needs out, whose padding rows it keeps')
+        for name, out in outs.items():
+            label = self.out_label(name)
+            if name not in results:
+                raise ValueError(f"{self.name}: {label} was given, but this call has no such result")
+            self.require_shape(label, out, results[name].shape)
+            if not self.can_store(results[name].dtype, out.dtype):
+                raise TypeError(f"{self.name}: {label} must have dtype {results[name].dtype}, got {out.dtype}")
+        return results
+
+    def can_store(self, result_dtype: str, out_dtype: str) -> bool:
+        return result_dtype == out_dtype
+
+    def kept(self, outs: Any) -> frozenset[str]:
+        return frozenset(outs if self.keep_padding else ())
+
+    def require_dtype(self, name: str, spec: Spec, *allowed: str) -> None:
+        if spec.dtype not in allowed:
+            raise TypeError(f"{self.name}: {name} must have dtype {_one_of(allowed)}, got {spec.dtype}")
+
+    def require_shape(self, name: str, spec: Spec, *allowed: Shape) -> None:
+        if not any(len(shape) == len(spec.shape) and shape == spec.shape for shape in allowed):
+            raise ValueError(f"{self.name}: {name} must have shape {_one_of(allowed)}, got {spec.shape}")
+
+    @property
+    def text(self) -> str:
+        changed = {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default}
+        return json.dumps({"format": FORMAT, "kind": self.kind, **changed}, separators=(",", ":"))
+
+
+_KINDS: dict[str, type[Family]] = {}
+
+
+@functools.lru_cache(maxsize=1024)
+def family_of(text: str) -> Family:
+    fields = json.loads(text)
+    if fields.pop("format") > FORMAT:
+        raise ValueError("this program was saved by a newer cupy_act: upgrade it")
+    kind = _KINDS[fields.pop("kind")]
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+
+
+def _one_of(choices: tuple[Any, ...]) -> str:
+    *others, last = dict.fromkeys(map(str, choices))
+    return f"{', '.join(others)} or {last}" if others else last

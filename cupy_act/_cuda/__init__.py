@@ -1,0 +1,1 @@
+"""Turns plans into CUDA source, compiles and launches them. Knows no family."""

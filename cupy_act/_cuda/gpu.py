@@ -1,0 +1,105 @@
+"""One GPU, through CuPy: its context, its compiled kernels and the launch."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from .._core.plan import Kernel, Target
+from .source import COMPILE_OPTIONS, entry_name, source_of
+
+_OLDEST_ARCHITECTURE = 75
+_INSTALL = 'install cupy_act with the extra for your driver: pip install ".[cuda12]" or ".[cuda13]" in its checkout'
+_CACHE = "cupy_act: CuPy cannot write its kernel cache ({}); set CUPY_CACHE_DIR to a writable folder"
+
+
+class Device(Protocol):
+    """What a program needs of a GPU. The tests have one that runs kernels on the CPU."""
+
+    target: Target
+    context: int
+    current_context: Callable[[], int]
+    launch: Callable[..., None]  # with cuLaunchKernel's arguments
+
+    def current(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def load(self, kernel: Kernel) -> int: ...
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise ImportError(f"cupy_act needs CuPy for arrays on a GPU; {_INSTALL}") from error
+    except OSError as error:
+        raise OSError(_CACHE.format(error)) from error
+    return cupy
+
+
+class Gpu:
+    target = Target()
+
+    def __init__(self, number: int) -> None:
+        self._cupy = cupy = import_cupy()
+        self._driver, self._runtime = cupy.cuda.driver, cupy.cuda.runtime
+        self.current_context = self._driver.ctxGetCurrent
+        self.launch = self._driver.launchKernel
+        self._functions: dict[Kernel, Any] = {}
+        self._lock = threading.Lock()
+
+        previous = self.current_context()
+        self._runtime.setDevice(number)  # makes the primary context, which every framework shares
+        self.context = self.current_context()
+        if previous:
+            self._driver.ctxSetCurrent(previous)
+        architecture = int(cupy.cuda.Device(number).compute_capability)
+        if architecture < _OLDEST_ARCHITECTURE:
+            raise RuntimeError(f"cupy_act needs a GPU of sm_{_OLDEST_ARCHITECTURE} or later, got sm_{architecture}")
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Work on this GPU, from a thread that has another one current or none yet."""
+        previous = self.current_context()
+        self._driver.ctxSetCurrent(self.context)
+        try:
+            yield
+        finally:
+            if previous:
+                self._driver.ctxSetCurrent(previous)
+
+    def load(self, kernel: Kernel) -> int:
+        function = self._functions.get(kernel)
+        if function is None:
+            with self._lock, self.current():
+                function = self._functions[kernel] = self._functions.get(kernel) or self._compile(kernel)
+        return function.ptr
+
+    def _compile(self, kernel: Kernel) -> Any:
+        try:
+            self._cupy.cuda.nvrtc.getVersion()
+        except (RuntimeError, OSError) as error:
+            raise ImportError(f"cupy_act needs NVRTC to compile its kernels; {_INSTALL}") from error
+        module = self._cupy.RawModule(code=source_of(kernel), options=COMPILE_OPTIONS)
+        try:
+            return module.get_function(entry_name(kernel)).kernel
+        except OSError as error:
+            raise OSError(_CACHE.format(error)) from error
+
+    def is_capturing(self, stream: int) -> bool:
+        is_default = stream in (0, self._runtime.streamLegacy)  # which cannot capture, and refuses the question
+        return not is_default and bool(self._runtime.streamIsCapturing(stream))
+
+    def order(self, first: int, then: int) -> None:
+        """Make stream `then` wait for what stream `first` holds now."""
+        if first == then or self.is_capturing(first):
+            return
+        with self.current():
+            event = self._cupy.cuda.Event(disable_timing=True)
+            self._runtime.eventRecord(event.ptr, first)
+            self._runtime.streamWaitEvent(then, event.ptr)
+
+
+@functools.cache
+def gpu(number: int) -> Gpu:
+    return Gpu(number)

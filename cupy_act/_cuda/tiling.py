@@ -1,0 +1,160 @@
+"""Rules that cut rows and columns into blocks: the host's half of common/tile.cuh."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from .._core.arrays import Shape, View, ceil_div, next_power_of_two, round_up
+from .._core.plan import Target
+from . import fields
+
+WARP = 32
+MAX_THREADS = 1024
+BLOCK_THREADS = 256
+ROW_BLOCK_THREADS = 128  # smaller where a block waits at a barrier for its slowest load
+SUMMING_TURNS = 16  # rows per thread that make the cost of adding up a band's columns small
+SUMMING_LANES = 32
+
+
+def merge_outer_axes(shape: Shape, views: Mapping[str, View]) -> tuple[Shape, dict[str, View]]:
+    """Merge the outer axes that every view steps through evenly. All views begin with the axes of `shape`."""
+    axes: list[int] = []
+    sizes: list[int] = []
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        if axes and all(v.strides[axes[-1]] == v.strides[axis] * size for v in views.values()):
+            axes[-1], sizes[-1] = axis, sizes[-1] * size
+        else:
+            axes.append(axis)
+            sizes.append(size)
+    merged, rank = tuple(sizes) or (1,), len(shape)
+    return merged, {
+        name: v.reshaped(merged + v.shape[rank:], (tuple(v.strides[a] for a in axes) or (0,)) + v.strides[rank:])
+        for name, v in views.items()
+    }
+
+
+def rough_rows(shape: Shape) -> int:
+    """The row count that choices are made on: up to twice the true one, and the same for a plan that stretches."""
+    return ((1 << shape[0].bit_length()) - 1) * math.prod(shape[1:]) if shape else 1
+
+
+def common_chunk(views: Iterable[View], most: int) -> int:
+    """The longest run of columns that each of these can move in one instruction. Strided ones do not count."""
+    return min((fields.widest_access(v, most) for v in views if v.strides[-1] == v.itemsize), default=1)
+
+
+class Columns(NamedTuple):
+    """How the threads of a row share its columns."""
+
+    width: int
+    chunk: int
+    chunks: int
+    strip: int
+    threads: int
+
+    @classmethod
+    def spread(cls, width: int, chunk: int, per_thread: int) -> "Columns":
+        runs = max(ceil_div(width, chunk), 1)
+        chunks = max(per_thread // chunk, 1)
+        if chunks == 1:
+            return cls(width, chunk, 1, 1, runs)
+        strip = min(WARP, next_power_of_two(ceil_div(runs, chunks)))
+        strips = ceil_div(runs, strip * chunks)
+        return cls(width, chunk, ceil_div(runs, strips * strip), strip, strips * strip)
+
+    @property
+    def per_thread(self) -> int:
+        return self.chunk * self.chunks
+
+
+class Tiling(NamedTuple):
+    columns: Columns
+    across: int  # threads along a row
+    down: int
+    height: int  # rows of a band
+    row_lanes: int = 1  # the lanes of a warp that share a row, where rows are reduced
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.columns.threads, self.across)
+
+    @property
+    def threads(self) -> int:
+        return self.across * self.down
+
+    @property
+    def thread_bound(self) -> int:
+        return max(BLOCK_THREADS, next_power_of_two(self.threads))
+
+    def constants(self) -> dict[str, bool | int]:
+        columns = self.columns
+        return {
+            "chunk": columns.chunk,
+            "chunks": columns.chunks,
+            "strip": columns.strip,
+            "ragged": columns.width % columns.chunk != 0,
+            "loops": self.height > self.down,
+            "row_lanes": self.row_lanes,
+            "row_spans_warps": self.row_lanes == WARP < self.across,
+        }
+
+    def fields(self) -> dict[str, fields.Field]:
+        return {
+            "rows": fields.ROW_COUNT,
+            "width": fields.integer(self.columns.width),
+            "tiles": fields.divisor(self.tiles),
+        }
+
+
+def index_type(target: Target, *sizes: int) -> str:
+    return "i32" if max(sizes) < target.narrow_index_limit else "i64"
+
+
+def _even_share(threads: int, most: int, multiple: int) -> int:
+    return round_up(ceil_div(threads, ceil_div(threads, most)), multiple)
+
+
+def _rows_down(across: int, block_threads: int) -> int:
+    return 1 << max(block_threads // across, 1).bit_length() - 1
+
+
+def independent(columns: Columns) -> Tiling:
+    """For threads that share nothing. Each takes one row, and the hardware balances the many small blocks."""
+    across = columns.threads
+    if across > BLOCK_THREADS:
+        across = _even_share(across, BLOCK_THREADS, max(columns.strip, 8))
+    down = _rows_down(across, BLOCK_THREADS)
+    return Tiling(columns, across, down, down)
+
+
+def reducing_rows(columns: Columns, most_across: int = MAX_THREADS) -> Tiling:
+    """For a reduction along each row: rows fill whole warps, or share one evenly."""
+    threads = columns.threads
+    if threads <= WARP:
+        across = next_power_of_two(threads)
+    else:
+        across = _even_share(threads, most_across if threads <= most_across else BLOCK_THREADS, WARP)
+    down = _rows_down(across, ROW_BLOCK_THREADS)
+    return Tiling(columns, across, down, down, min(across, WARP))
+
+
+def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target) -> Tiling:
+    """For sums down the columns, which a thread keeps in registers while it walks down a band.
+
+    Each band leaves `band_bytes` of partial sums, and each tile may leave one for every row.
+    """
+    across = min(SUMMING_LANES, next_power_of_two(columns.threads))
+    while across > max(8, columns.strip) and round_up(columns.threads, across) * 7 > columns.threads * 8:
+        across //= 2
+    while across < BLOCK_THREADS and 4 * rows * (ceil_div(columns.threads, across) - 1) > target.partial_sum_bytes:
+        across *= 2
+    down = BLOCK_THREADS // across
+    tiles = ceil_div(columns.threads, across)
+    height = down * SUMMING_TURNS
+    while height > 4 * down and ceil_div(rows, height) * tiles < target.busy_blocks:
+        height //= 2
+    while height < rows and ceil_div(rows, height) * band_bytes > target.partial_sum_bytes:
+        height *= 2
+    return Tiling(columns, across, down, height, min(across, WARP))

@@ -1,0 +1,67 @@
+"""A plan's scratch memory, and the launch that adds up the partial sums left there."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._core.arrays import Shape, Spec, View, ceil_div, next_power_of_two, round_up
+from .._core.dtypes import ITEMSIZE
+from .._core.plan import WORKSPACE, Launch, Target
+from . import fields
+from .fields import C_TYPES, Field
+from .tiling import WARP, index_type
+
+_SUM_THREADS = 512
+_TERMS_PER_THREAD = 8
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, shape: Shape, dtype: str) -> View:
+        view = View.of(WORKSPACE, Spec(shape, dtype), offset=self.size)
+        self.size += round_up(max(math.prod(shape), 1) * ITEMSIZE[dtype], 128)
+        return view
+
+
+class Sum(NamedTuple):
+    """`result`, read in row-major order, is the sums down the columns of `partials`, segment after segment."""
+
+    partials: View  # [terms, columns]
+    result: View
+    segments: int = 1
+    uneven_terms: Field | None = None  # says where each segment's terms begin
+    wanted: View | None = None  # a flag for each element of the result
+
+
+def sum_partials(sums: Sequence[Sum], target: Target) -> list[Launch]:
+    """No launch or one."""
+    joined, blocks = None, 0
+    for job in sums:
+        terms, columns = job.partials.shape
+        elements = job.segments * columns
+        if not elements:
+            continue
+        side_by_side = min(next_power_of_two(elements), WARP // 2)
+        depth = next_power_of_two(ceil_div(terms, job.segments * _TERMS_PER_THREAD))
+        depth = min(depth, _SUM_THREADS // side_by_side)
+        first, blocks = blocks, blocks + ceil_div(elements, _SUM_THREADS // depth)
+        result = job.result if job.result.shape else job.result.reshaped((1,), (0,))
+        parts = [
+            job.uneven_terms or fields.record("EvenTerms", [], fields.integer(terms // job.segments)),
+            fields.outer(result.shape),
+            fields.values(result),
+            fields.values(job.wanted),
+        ]
+        sizes = map(fields.integer, (elements, depth.bit_length() - 1, first, blocks))
+        arguments: list[Field | str] = [C_TYPES[job.partials.dtype], *parts]
+        one = fields.record("Sum", arguments, fields.values(job.partials), fields.divisor(columns), *sizes, *parts)
+        joined = fields.record("Sums", [one, joined], one, joined) if joined else one
+    if joined is None:
+        return []
+    index = index_type(target, *(max(job.partials.shape[0], job.segments * job.partials.shape[1]) for job in sums))
+    kernel, packed = fields.specialise(
+        "sum_partials", types={"Index": index}, constants={}, fields={"sums": joined}, launch_bounds=(_SUM_THREADS, 1)
+    )
+    return [Launch(kernel, packed, lambda _: blocks, (_SUM_THREADS, 1), _SUM_THREADS * 8)]

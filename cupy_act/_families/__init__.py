@@ -1,0 +1,5 @@
+"""The families of kernels: checks, CUDA plans and NumPy code. Importing one registers it."""
+
+from . import activation
+
+__all__ = ["activation"]

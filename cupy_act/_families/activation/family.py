@@ -1,0 +1,58 @@
+"""The forward and the backward call of an activation."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from ..._core.arrays import Spec, Specs, Views
+from ..._core.dtypes import FLOATS, Array
+from ..._core.family import Axes, Family
+from ..._core.plan import Plan, Target
+from ..gradients import gradient_axes, gradient_specs
+from . import host, plan
+from .formula import Formula
+
+_DIFFERENTIABLE = ("x", "up", "bias", "up_bias", "row_scale")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActivationForward(Formula):
+    kind = "activation"
+
+    def outputs(self, inputs: Specs) -> dict[str, Spec]:
+        return {"y": Spec(self.y_shape(inputs), self.out_dtype or inputs["x"].dtype)}
+
+    def axes(self, inputs: Specs) -> Axes:
+        return self.input_axes(inputs)
+
+    def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
+        return plan.forward(self, views, kept, target)
+
+    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
+        host.forward(self, arrays, kept)
+
+    def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
+        return ActivationBackward(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Formula)}, wrt=wrt)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActivationBackward(Formula):
+    kind = "activation_backward"
+    is_gradient = True
+
+    wrt: tuple[str, ...] | None = None
+    return_output: bool = False
+
+    def outputs(self, inputs: Specs) -> dict[str, Spec]:
+        y = Spec(self.y_shape(inputs), self.out_dtype or inputs["x"].dtype)
+        self.require_dtype("dy", inputs["dy"], *FLOATS)
+        self.require_shape("dy", inputs["dy"], y.shape)
+        return gradient_specs(self, inputs, _DIFFERENTIABLE, self.wrt, y if self.return_output else None)
+
+    def axes(self, inputs: Specs) -> Axes:
+        return gradient_axes(self.input_axes(inputs))
+
+    def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
+        return plan.backward(self, views, kept, target)
+
+    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
+        host.backward(self, arrays, kept)

@@ -1,0 +1,213 @@
+"""An activation's arrays as the kernels take them: the host's half of kernels/formula.cuh."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ..._core.arrays import VECTOR_BYTES, Shape, View, Views, ceil_div, dense_strides
+from ..._core.dtypes import math_dtype
+from ..._core.functions import function_of
+from ..._core.plan import Launch, Plan, Target
+from ..._cuda import fields, tiling
+from ..._cuda.fields import ABSENT, C_TYPES, Field
+from ..._cuda.tiling import Columns, Tiling
+from ..._cuda.workspace import Workspace
+from .formula import Formula
+
+_LIKE_X = ("x", "up", "dx", "dup", "saved_x", "saved_up")
+_LIKE_Y = ("y", "dy", "data")
+_PER_ROW = ("row_scale", "row_mask", "drow_scale")
+_BIASES = ("bias", "up_bias", "dbias", "dup_bias")
+
+
+class Bands(NamedTuple):
+    field: Field
+    count: Callable[[int], int]  # from the number of rows
+    segments: int = 1  # experts whose bands are summed apart
+    uneven_terms: Field | None = None
+
+
+class Operands:
+    """Every array with rows is reduced to the same few outer axes, and every bias to [experts, W]."""
+
+    def __init__(self, formula: Formula, views: Views, target: Target, *, may_flatten: bool = True) -> None:
+        self.formula, self.target = formula, target
+        self.workspace = Workspace()
+        self.preparation: list[Launch] = []
+        x = views["x"]
+        self.math = math_dtype(x.dtype)
+        self.is_packed = formula.gated and "up" not in views
+        self.given = views
+        outer = x.shape[:-1]
+        self.rows, self.rough_rows = math.prod(outer), tiling.rough_rows(outer)
+        self.x_width = x.shape[-1] if x.shape else 1
+        self.width = self.x_width // 2 if self.is_packed else self.x_width
+        self.stretches = bool(outer) and "row_counts" not in views
+        self.has_padding = not Formula.integer_inputs.isdisjoint(views)
+
+        by_row = {name: _with_columns(v) for name, v in views.items() if name in _LIKE_X + _LIKE_Y + ("scale",)}
+        by_row |= {name: _per_row(v, outer) for name, v in views.items() if name in _PER_ROW}
+        self.outer, self.views = tiling.merge_outer_axes(outer, by_row)
+        if may_flatten and len(by_row) == len(views):
+            self._flatten()
+        self.biases = {name: _per_expert(v) for name, v in views.items() if name in _BIASES}
+        self.is_per_expert = any(len(views[name].shape) == 2 for name in self.biases)
+
+    def _flatten(self) -> None:
+        """Dense rows that share nothing are one long row, which has no misaligned starts and only one tail."""
+        is_dense = all(v.strides == (self.width * v.itemsize, v.itemsize) for v in self.views.values())
+        if is_dense and not self.is_packed and self.width % 8:
+            self.width = self.x_width = self.rows * self.width
+            self.rows, self.rough_rows, self.outer, self.stretches = 1, 1, (1,), False
+            self.views = {name: v.reshaped((1, self.width), (0, v.itemsize)) for name, v in self.views.items()}
+
+    def columns(self, vectors: int = 1) -> Columns:
+        """Each thread takes `vectors` 16-byte vectors' worth of x."""
+        one_vector = VECTOR_BYTES // max(self.views["x"].itemsize, 2)
+        like_x = [v for name, v in self.views.items() if name in _LIKE_X]
+        chunk = tiling.common_chunk([v for name, v in self.views.items() if name in _LIKE_Y] or like_x, one_vector)
+        run = self.formula.interleave
+        woven = min(chunk, max(tiling.common_chunk(like_x, one_vector) // 2, 1))
+        if run and woven % run == 0:
+            chunk = woven
+        else:
+            halves = [half for v in like_x for half in self._halves(v)] if self.is_packed else like_x
+            chunk = math.gcd(min(chunk, tiling.common_chunk(halves, one_vector)), run or 0)
+        return Columns.spread(self.width, chunk, one_vector * vectors)
+
+    def _halves(self, packed: View) -> tuple[View, View]:
+        first, second = packed, packed.from_column(self.formula.interleave or self.width)
+        return (first, second) if self.formula.gate_first else (second, first)
+
+    def pair(self, first: View | None, second: View | None, chunk: int) -> Field:
+        """Arrays laid out like x and up."""
+        run, map = self.formula.interleave, fields.SAME_COLUMN
+        if first is None and second is None:
+            return ABSENT
+        if self.is_packed and first is not None:
+            if run and chunk % run == 0 and chunk * max(self.views["x"].itemsize, 2) < VECTOR_BYTES:
+                packed = fields.matrix(first, 2 * chunk)
+                return fields.record("Woven", [packed, run, self.formula.gate_first], packed)
+            first, second = self._halves(first)
+            if run:
+                map = fields.record("Alternating", [], fields.divisor(run))
+        members = fields.matrix(first, chunk), fields.matrix(second, chunk), map
+        return fields.record("Pair", members, *members)
+
+    def bands(self, height: int) -> Bands:
+        """Call once. `height` must be a power of two."""
+        if "group_sizes" in self.given:
+            return self._group_bands(height)
+        if "row_counts" in self.given or self.is_per_expert:
+            return self._slab_bands(height)
+        return _even_bands(height, ABSENT)
+
+    def _slab_bands(self, height: int) -> Bands:
+        shape, counts = self.given["x"].shape, ABSENT
+        slabs, per_slab = math.prod(shape[:-2]), ceil_div(shape[-2], height)
+        if "row_counts" in self.given:
+            view = self.given["row_counts"]
+            sizes, merged = tiling.merge_outer_axes(view.shape, {"counts": view})
+            members = fields.outer(sizes), fields.values(merged["counts"])
+            counts = fields.record("Flattened", members, *members)
+        self.stretches = False
+        sizes_fields = fields.integer(height), fields.integer(shape[-2]), fields.divisor(per_slab)
+        field = fields.record("SlabBands", [counts], *sizes_fields, counts)
+        return Bands(field, lambda _: slabs * per_slab, slabs)
+
+    def _group_bands(self, height: int) -> Bands:
+        sizes = self.given["group_sizes"]
+        experts = sizes.shape[0]
+        offsets = self.workspace.take((experts + 1,), "int32" if self.index_type == "i32" else "int64")
+        members = {"sizes": fields.values(sizes), "offsets": fields.values(offsets)}
+        members |= {"experts": fields.integer(experts), "rows": fields.ROW_COUNT}
+        kernel, parts = fields.specialise(
+            "group_offsets", types={}, constants={}, fields=members, launch_bounds=(tiling.WARP, 1)
+        )
+        self.preparation.append(Launch(kernel, parts, lambda _: 1, (tiling.WARP, 1)))
+        if not self.is_per_expert:
+            return _even_bands(height, fields.values(offsets.from_column(experts)))
+        numbers = height.bit_length() - 1, experts, (1 << experts.bit_length()) >> 1
+        field = fields.record("GroupBands", [members["offsets"]], *map(fields.integer, numbers), members["offsets"])
+        return Bands(field, lambda rows: rows // height + experts + 1, experts, field)
+
+    @property
+    def index_type(self) -> str:
+        return tiling.index_type(self.target, self.rough_rows, self.x_width)
+
+    def launch(
+        self,
+        name: str,
+        tiles: Tiling,
+        bands: Bands,
+        members: Mapping[str, Field],
+        constants: Mapping[str, bool | int | str],
+        *,
+        shared_bytes: int = 0,
+        resident_threads: int = 1024,
+    ) -> Launch:
+        """The kernel `name`, with what the formula needs and its own `members` and `constants`."""
+        formula, views, math, chunk = self.formula, self.views, self.math, tiles.columns.chunk
+        function = function_of(formula.function)
+        up_function = function_of("identity" if formula.up_cap is None else "soft_cap")
+        scale = fields.values(views.get("row_scale"))
+        if formula.scale is not None:
+            scale = fields.reals(f"Constant<{C_TYPES[math]}>", math, [formula.scale])
+        kernel, parts = fields.specialise(
+            name,
+            types={"Math": C_TYPES[math], "Index": self.index_type},
+            constants={
+                **tiles.constants(),
+                "gated": formula.gated,
+                "clamp": f"Clamp::{'none' if formula.limit is None else formula.clamp_at}",
+                "has_gate_bias": "bias" in self.biases,
+                "has_up_bias": ("bias" if self.is_packed else "up_bias") in self.biases,
+                "has_padding": self.has_padding,
+                **constants,
+            },
+            fields={
+                **tiles.fields(),
+                "bands": bands.field,
+                "outer": fields.outer(self.outer),
+                "x": self.pair(views["x"], views.get("up"), chunk),
+                "dy": fields.matrix(views.get("dy"), chunk),
+                "bias": self.pair(self.biases.get("bias"), self.biases.get("up_bias"), chunk),
+                "scale": scale,
+                "mask": fields.values(views.get("row_mask")),
+                "function": fields.functor(function, formula.parameters, math),
+                "up_function": fields.functor(up_function, [formula.up_cap] if formula.up_cap else [], math),
+                "limit": fields.real(formula.limit or 0.0, math),
+                "offset": fields.real(formula.offset, math) if formula.offset else ABSENT,
+                **members,
+            },
+            launch_bounds=(tiles.thread_bound, max(resident_threads // tiles.thread_bound, 1)),
+            functions=(function, up_function),
+        )
+        count, across = bands.count, tiles.tiles
+        return Launch(kernel, parts, lambda rows: count(rows) * across, (tiles.across, tiles.down), shared_bytes)
+
+    def plan(self, *launches: Launch, stretches: bool = True) -> Plan:
+        return Plan((*self.preparation, *launches), self.rows, self.workspace.size, stretches and self.stretches)
+
+
+def _even_bands(height: int, live_rows: Field) -> Bands:
+    field = fields.record("EvenBands", [live_rows], fields.integer(height), live_rows)
+    return Bands(field, lambda rows: (rows + height - 1) // height)
+
+
+def _with_columns(view: View) -> View:
+    """The stride of a single column means nothing, and must not make the view count as strided."""
+    if view.shape and view.shape[-1] > 1:
+        return view
+    return view.reshaped(view.shape or (1,), (*view.strides[:-1], view.itemsize))
+
+
+def _per_row(view: View, outer: Shape) -> View:
+    if view.shape[: len(outer)] == outer:
+        return view.reshaped(outer, view.strides[: len(outer)])
+    return view.reshaped(outer, dense_strides(outer, view.strides[0] if view.shape else 0))
+
+
+def _per_expert(bias: View) -> View:
+    bias = _with_columns(bias)
+    return bias if len(bias.shape) == 2 else bias.reshaped((1, *bias.shape), (0, *bias.strides))

@@ -1,0 +1,107 @@
+"""The CUDA plans of an activation's forward and backward call."""
+
+from ..._core.arrays import View, Views
+from ..._core.dtypes import ITEMSIZE
+from ..._core.plan import Plan, Target
+from ..._cuda import fields, tiling
+from ..._cuda.fields import ABSENT, Field
+from ..._cuda.tiling import Tiling
+from ..._cuda.workspace import Sum, sum_partials
+from .formula import Formula
+from .operands import Bands, Operands
+
+KNOBS = dict(fv=1, uv=2, bv=1, sv=1, rv=2, most=1024, fres=1024, bres=1024, sres=512, turns=1)
+
+
+def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
+    operands = Operands(formula, views, target)
+    tiles = tiling.independent(operands.columns(KNOBS["fv"] if formula.gated else KNOBS["uv"]))
+    tiles = tiles._replace(height=tiles.height * KNOBS["turns"])
+    y = fields.matrix(operands.views["y"], tiles.columns.chunk)
+    bands = operands.bands(tiles.height)
+    return operands.plan(
+        operands.launch(
+            "activation_forward", tiles, bands, {"y": y}, {"keep_y": "y" in kept}, resident_threads=KNOBS["fres"]
+        )
+    )
+
+
+def backward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
+    operands = Operands(formula, views, target)
+    dscale = views.get("drow_scale")
+    sums_all_rows = dscale is not None and not dscale.shape and len(views["x"].shape) > 1
+    sums_columns = "dbias" in views or "dup_bias" in views
+    tiles = _backward_tiling(operands, sums_down=sums_columns or sums_all_rows, sums_rows=dscale is not None)
+    bands, chunk = operands.bands(tiles.height), tiles.columns.chunk
+
+    sums: list[Sum] = []
+    dx = [operands.views.get(name) for name in ("dx", "dup")]
+    members = {
+        "dx": operands.pair(dx[0], dx[1], chunk),
+        "padding_dx": operands.pair(None if "dx" in kept else dx[0], None if "dup" in kept else dx[1], chunk),
+        "y": fields.matrix(operands.views.get("y"), chunk),
+        "dbias_of_band": operands.pair(
+            *(_bias_sums(operands, name, bands, sums) for name in ("dbias", "dup_bias")), chunk
+        ),
+        **_scale_sums(operands, tiles, bands, sums_all_rows, "drow_scale" in kept, sums),
+    }
+    values_per_thread = tiles.columns.per_thread * (1 + formula.gated) if sums_columns else dscale is not None
+    launch = operands.launch(
+        "activation_backward",
+        tiles,
+        bands,
+        members,
+        {"keep_y": "y" in kept, "keep_dscale": "drow_scale" in kept},
+        shared_bytes=tiles.threads * values_per_thread * ITEMSIZE[operands.math],
+        resident_threads=KNOBS["sres"] if sums_columns or sums_all_rows else KNOBS["bres"],
+    )
+    return operands.plan(launch, *sum_partials(sums, target), stretches=not (sums or sums_columns))
+
+
+def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) -> Tiling:
+    if sums_down:
+        band_bytes = operands.width * (1 + operands.formula.gated) * ITEMSIZE[operands.math]
+        return tiling.summing_columns(operands.columns(KNOBS["sv"]), operands.rows, band_bytes, operands.target)
+    columns = operands.columns(KNOBS["bv"])
+    if not sums_rows:
+        return tiling.independent(columns)
+    if tiling.MAX_THREADS < columns.threads <= 2 * tiling.MAX_THREADS:
+        columns = operands.columns(KNOBS["rv"])  # one block per row saves the second launch
+    return tiling.reducing_rows(columns, KNOBS["most"])
+
+
+def _bias_sums(operands: Operands, name: str, bands: Bands, sums: list[Sum]) -> View | None:
+    """Where each band's column sums go."""
+    result = operands.biases.get(name)
+    if result is None:
+        return None
+    count = bands.count(operands.rows)
+    is_per_expert = len(operands.given[name].shape) == 2
+    segments, terms = (bands.segments, bands.uneven_terms) if is_per_expert else (1, None)
+    if count == segments and terms is None:
+        return result
+    partials = operands.workspace.take((count, operands.x_width), operands.math)
+    sums.append(Sum(partials, result, segments, terms))
+    return partials
+
+
+def _scale_sums(
+    operands: Operands, tiles: Tiling, bands: Bands, sums_all_rows: bool, is_kept: bool, sums: list[Sum]
+) -> dict[str, Field]:
+    """Where dscale goes: to its array if a block sees whole rows, else in parts to the workspace."""
+    members = dict.fromkeys(("dscale", "dscale_of_tile", "dscale_of_block", "row_is_live"), ABSENT)
+    result, workspace = operands.views.get("drow_scale"), operands.workspace
+    if result is None:
+        return members
+    if sums_all_rows:
+        partials = workspace.take((bands.count(operands.rows) * tiles.tiles, 1), operands.math)
+        members["dscale_of_block"] = fields.matrix(partials)
+        sums.append(Sum(partials, operands.given["drow_scale"]))
+    elif tiles.tiles > 1:
+        partials = workspace.take((tiles.tiles, operands.rows), operands.math)
+        is_live = workspace.take((operands.rows,), "bool") if is_kept else None
+        members |= {"dscale_of_tile": fields.values(partials), "row_is_live": fields.values(is_live)}
+        sums.append(Sum(partials, result, wanted=is_live))
+    else:
+        members["dscale"] = fields.values(result)
+    return members

@@ -1,0 +1,47 @@
+"""Block-wise access to NumPy arrays of any rank and strides, so that temporaries stay small and in cache."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._core.arrays import Shape
+from .._core.dtypes import Array, rounded_once
+
+BLOCK_ELEMENTS = 1 << 15
+
+
+def spans(begin: int, end: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, end)) for first in range(begin, end, step))
+
+
+def row_spans(begin: int, end: int, width: int) -> Iterator[slice]:
+    return spans(begin, end, max(BLOCK_ELEMENTS // max(width, 1), 1))
+
+
+class HostRows:
+    """An array whose first `rank` axes are addressed by one flat row number."""
+
+    def __init__(self, array: Array, rank: int) -> None:
+        self._outer: Shape | None = None
+        try:
+            self.array = np.reshape(array, (math.prod(array.shape[:rank]), *array.shape[rank:]), copy=False)
+        except ValueError:
+            self.array, self._outer = array, array.shape[:rank]
+
+    @classmethod
+    def per_row(cls, array: Array, rows: int) -> "HostRows":
+        """For an array with one value per row, in any shape, or one for all."""
+        return cls(array, array.ndim) if array.ndim else cls(np.broadcast_to(array, (rows,)), 1)
+
+    def _index(self, rows: slice | Array) -> tuple[Any, ...]:
+        if self._outer is None:
+            return (rows,)
+        return np.unravel_index(np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows, self._outer)
+
+    def read(self, rows: slice | Array, *columns: slice) -> Array:
+        return self.array[*self._index(rows), *columns]
+
+    def write(self, values: Array, rows: slice | Array, *columns: slice) -> None:
+        self.array[*self._index(rows), *columns] = rounded_once(values, self.array.dtype)

@@ -1,0 +1,65 @@
+"""NumPy arrays, numbers and lists."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._core.arrays import CPU, Shape, dense_strides
+from .._core.dtypes import NUMPY, Array, name_of
+from .._core.family import family_of
+from .buffer import Buffer
+from .eager import Eager, host_values
+from .foreign import run_mixed
+from .registry import Arrays, framework_of
+
+
+def span_elements(shape: Shape, strides: Shape) -> int:
+    return math.prod(shape) and 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+class NumpyAdapter(Eager):
+    framework = "numpy"
+
+    def describe(self, array: Array) -> tuple[Any, Any, Any, int, int]:
+        return array.shape, array.strides, array.dtype, CPU, 0
+
+    def dtype_name(self, dtype: Any) -> str:
+        return name_of(dtype)
+
+    def native_dtype(self, name: str) -> Any:
+        return NUMPY[name]
+
+    def empty(self, shape: Shape, strides: Shape, dtype: Any, device: int) -> tuple[Any, int]:
+        if strides == dense_strides(shape):
+            return np.empty(shape, dtype), 0
+        memory = np.empty(span_elements(shape, strides), dtype)
+        return np.ndarray(shape, dtype, memory, strides=[stride * dtype.itemsize for stride in strides]), 0
+
+    def copy(self, array: Array) -> Array:
+        return array.copy()
+
+    def wrap(self, buffer: Buffer) -> Array:
+        return buffer.to_numpy()
+
+    def buffer(self, array: Array) -> Buffer:
+        return Buffer.of_numpy(array)
+
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(array)
+
+
+ADAPTER = NumpyAdapter()
+
+
+def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    if all(type(array) is np.ndarray for array in (*arrays.values(), *outs.values())):
+        return _execute(call, arrays, outs)
+    family = family_of(call)
+    plain = {n: host_values(family, n, a) if framework_of(a) == "numpy" else a for n, a in arrays.items()}
+    return run_mixed(ADAPTER, lambda _: CPU, _execute, call, plain, outs)
+
+
+def _execute(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    family = family_of(call)
+    return ADAPTER.execute(call, {name: host_values(family, name, array) for name, array in arrays.items()}, outs)

@@ -1,0 +1,1 @@
+"""What users call: the op objects, their options and their results."""

@@ -1,0 +1,67 @@
+"""What an op says about itself in `repr`, `help` and `inspect.signature`."""
+
+import inspect
+from typing import Any
+
+from .._core.functions import function_of
+from .recipe import Recipe, recipe_of
+
+_ARGUMENTS = """\
+x          any rank and strides, last axis W; float16, bfloat16, float32 or float64
+bias       [W], added to x
+row_scale  one value per row, a rank-0 array or a number
+row_mask   one value per row; rows with 0 are never read and give 0
+out        filled and returned; it may be an input
+out_dtype  of the result; the default is x's
+padding    "keep" leaves the rows of `out` that are not live as they were
+"""
+_GATED_ARGUMENTS = """\
+up, up_bias             the linear half and its bias; without `up`, x is [..., 2H] and holds both halves
+interleave, gate_first  x has k gate columns, then k up columns, and so on; or the ups first
+limit, clamp_at         the clamp comes "after_bias", "before_bias" or, for the gate, "after_activation"
+"""
+
+
+def describe(recipe: Recipe) -> str:
+    settings = ", ".join(f"{key}={value!r}" for key, value in {**recipe.parameters, **recipe.options}.items())
+    return f"<cupy_act.{recipe.name}({settings})>"
+
+
+def _signature(op: Any) -> inspect.Signature:
+    recipe = recipe_of(op._text)
+    _, *fixed, _ = inspect.signature(type(op).__call__).parameters.values()
+    unused = () if recipe.gated else ("up", "up_bias")
+    parameters = [p.replace(annotation=p.empty) for p in fixed if p.name not in unused]
+    options = [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v) for k, v in recipe.settings.items()]
+    return inspect.Signature(parameters + options)
+
+
+def _manual(op: Any) -> str:
+    recipe = recipe_of(op._text)
+    formula, arguments = "f(x + bias)", _ARGUMENTS
+    if recipe.gated:
+        up = "clip(u, -limit, limit)"
+        if recipe.parameters.get("up_cap"):
+            up = f"up_cap * tanh({up} / up_cap)"
+        formula = f"f(min(a, limit)) * ({up} + offset)\n    a and u: the gate and the up, after their bias"
+        arguments += _GATED_ARGUMENTS
+    return (
+        f"{recipe.name}{_signature(op)}\n\n"
+        f"    y = row_scale * {formula}\n"
+        f"    f(a) = {function_of(recipe.function).formula}\n\n"
+        f"{arguments}\n"
+        f"{recipe.name}.backward(dy, <the same arguments>) gives the gradients."
+    )
+
+
+class InstanceSignature:
+    def __get__(self, op: Any, owner: type) -> inspect.Signature | None:
+        return None if op is None else _signature(op)
+
+
+class InstanceDoc:
+    def __init__(self, class_doc: str | None) -> None:
+        self._class_doc = class_doc
+
+    def __get__(self, op: Any, owner: type) -> str | None:
+        return self._class_doc if op is None else _manual(op)

@@ -1,0 +1,125 @@
+"""The activation op."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self, Unpack
+
+import numpy as np
+
+from .._frameworks import constant, run
+from . import recipe
+from .manual import InstanceDoc, InstanceSignature, describe
+from .options import Options
+from .results import Grads, buffers_of, grads_of
+
+_NUMBERS = (int, float, np.generic)
+
+
+def _present(
+    arrays: dict[str, Any], options: Any, up: Any, bias: Any, up_bias: Any, row_scale: Any, row_mask: Any
+) -> None:
+    """Adds the arrays that were given. Spelled out, because this is on the path of every call."""
+    if up is not None:
+        arrays["up"] = up
+    if bias is not None:
+        arrays["bias"] = bias
+    if up_bias is not None:
+        arrays["up_bias"] = up_bias
+    if row_scale is not None:
+        (options if isinstance(row_scale, _NUMBERS) else arrays)["row_scale"] = row_scale
+    if row_mask is not None:
+        arrays["row_mask"] = row_mask
+
+
+class Op:
+    """An activation with its options. Like a NumPy ufunc it is called on arrays, of any supported framework.
+
+    Ops are immutable, hashable, picklable and equal by value. They come from the package, not from this class.
+    """
+
+    _text: str
+    _plain_call: str
+
+    __signature__ = InstanceSignature()
+
+    def __init__(self, text: str, /) -> None:
+        object.__setattr__(self, "_text", text)
+        object.__setattr__(self, "_plain_call", constant(recipe.forward_call, text, {}))
+
+    def __call__(
+        self,
+        x: Any,
+        up: Any = None,
+        *,
+        bias: Any = None,
+        up_bias: Any = None,
+        row_scale: Any = None,
+        row_mask: Any = None,
+        out: Any = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """The activation of `x`, with x's type and device. `help(op)` has the formula and the arguments."""
+        arrays = {"x": x}
+        _present(arrays, options, up, bias, up_bias, row_scale, row_mask)
+        call = constant(recipe.forward_call, self._text, options) if options else self._plain_call
+        return run(call, arrays, {} if out is None else {"y": out})["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        up: Any = None,
+        *,
+        bias: Any = None,
+        up_bias: Any = None,
+        row_scale: Any = None,
+        row_mask: Any = None,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+        **options: Unpack[Options],
+    ) -> Grads:
+        """The gradients of the forward call with the same arguments, given `dy`, the gradient of its result.
+
+        `wrt` names the gradients wanted, such as `("x",)`; the default is all. `return_output=True` also fills
+        `Grads.y` in the same pass. `out=Grads(x=...)` gives buffers for some or all of the results.
+        """
+        arrays = {"x": x, "dy": dy}
+        _present(arrays, options, up, bias, up_bias, row_scale, row_mask)
+        call = constant(recipe.backward_call, self._text, {"wrt": wrt, "return_output": return_output, **options})
+        return grads_of(run(call, arrays, {} if out is None else buffers_of(self.name, out)))
+
+    def with_options(self, **options: Unpack[Options]) -> Self:
+        """This op with other defaults, which its forward and backward calls then share."""
+        return type(self)(constant(recipe.with_options, self._text, options))
+
+    def gated(self) -> Self:
+        """The gated form of a unary op: `silu.gated() == swiglu`."""
+        return type(self)(constant(recipe.gated, self._text, {}))
+
+    @property
+    def name(self) -> str:
+        return constant(recipe.op_name, self._text, {})
+
+    @property
+    def is_gated(self) -> bool:
+        return constant(recipe.is_gated, self._text, {})
+
+    def __eq__(self, other: object) -> bool:
+        return self._text == other._text if isinstance(other, Op) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._text,)
+
+    def __repr__(self) -> str:
+        return describe(recipe.recipe_of(self._text))
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError(f"{self.name}: ops are immutable; use with_options()")
+
+    __delattr__ = __setattr__
+
+
+Op.__doc__ = InstanceDoc(Op.__doc__)  # type: ignore[assignment]

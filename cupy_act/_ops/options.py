@@ -1,0 +1,125 @@
+"""The options of ops: their names, defaults and checks. Each check returns the value in its one plain form."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypedDict
+
+import numpy as np
+
+from .._core.dtypes import FLOATS, name_of
+
+Check = Callable[[str, Any], Any]  # from "op: option" and the user's value
+
+
+class Options(TypedDict, total=False):
+    alpha: SupportsFloat
+    gate_cap: SupportsFloat
+    up_cap: SupportsFloat | None
+    limit: SupportsFloat | None
+    clamp_at: Literal["after_bias", "before_bias", "after_activation"]
+    offset: SupportsFloat
+    interleave: SupportsIndex | None
+    gate_first: bool
+    out_dtype: Any
+    padding: Literal["zero", "keep"]
+
+
+def _kind_of(value: Any) -> str:
+    return repr(value) if value is None or isinstance(value, str | numbers.Number) else type(value).__name__
+
+
+def number(what: str, value: Any) -> float:
+    is_real = isinstance(value, numbers.Real) or (isinstance(value, np.generic) and name_of(value.dtype) in FLOATS)
+    if not is_real or isinstance(value, bool):
+        raise TypeError(f"{what} must be a Python or NumPy number, got {_kind_of(value)}")
+    try:
+        return float(value) + 0.0  # -0.0 equals 0.0 in a cache, so it must mean the same
+    except OverflowError:
+        raise ValueError(f"{what} must fit a float, got an integer of {int(value).bit_length()} bits") from None
+
+
+def finite(what: str, value: Any) -> float:
+    if not math.isfinite(result := number(what, value)):
+        raise ValueError(f"{what} must be finite, got {result}")
+    return result
+
+
+def positive(what: str, value: Any) -> float:
+    if not (result := number(what, value)) > 0:
+        raise ValueError(f"{what} must be positive, got {value}")
+    return result
+
+
+def _cap(what: str, value: Any) -> float:
+    return positive(what, finite(what, value))
+
+
+def _count(what: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{what} must be an integer, got {_kind_of(value)}")
+    if int(value) < 1:
+        raise ValueError(f"{what} must be at least 1, got {value}")
+    return int(value)
+
+
+def flag(what: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{what} must be True or False, got {_kind_of(value)}")
+    return bool(value)
+
+
+def one_of(*choices: str) -> Check:
+    def check(what: str, value: Any) -> str:
+        if isinstance(value, str) and value in choices:
+            return str(value)
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{what} must be one of {', '.join(map(repr, choices))}, got {_kind_of(value)}")
+
+    return check
+
+
+def optional(check: Check) -> Check:
+    return lambda what, value: None if value is None else check(what, value)
+
+
+def _float_dtype(what: str, value: Any) -> str:
+    try:
+        name = None if hasattr(value, "ndim") and not isinstance(value, type | np.dtype) else name_of(value)
+    except (TypeError, ValueError, SyntaxError):
+        name = None
+    if name not in FLOATS:
+        raise TypeError(f"{what} must be one of {', '.join(FLOATS)}, got {name or _kind_of(value)}")
+    return name
+
+
+def gradient_names(what: str, value: Any) -> tuple[str, ...] | None:
+    if isinstance(value, str):
+        return (value,)
+    if value is None:
+        return None
+    if not isinstance(value, tuple | list | set | frozenset) or not all(isinstance(name, str) for name in value):
+        raise TypeError(f'{what} must be a tuple of names such as ("x",), got {_kind_of(value)}')
+    return tuple(sorted(set(value)))
+
+
+COMMON_DEFAULTS: dict[str, Any] = {"out_dtype": None, "padding": "zero"}
+GATED_DEFAULTS: dict[str, Any] = {
+    "limit": None,
+    "clamp_at": "after_bias",
+    "offset": 0.0,
+    "interleave": None,
+    "gate_first": True,
+}
+CHECKS: dict[str, Check] = {
+    "alpha": finite,
+    "gate_cap": _cap,
+    "up_cap": optional(_cap),
+    "limit": optional(positive),
+    "clamp_at": one_of("after_bias", "before_bias", "after_activation"),
+    "offset": finite,
+    "interleave": optional(_count),
+    "gate_first": flag,
+    "out_dtype": optional(_float_dtype),
+    "padding": one_of("zero", "keep"),
+}

@@ -1,0 +1,116 @@
+"""What an op is, as data, and the calls that it makes. Functions here take and give text, so they cache well."""
+
+import functools
+import json
+from typing import Any, NamedTuple
+
+from .._core.functions import function_of
+from .._families.activation import ActivationBackward, ActivationForward
+from .options import CHECKS, COMMON_DEFAULTS, GATED_DEFAULTS, flag, gradient_names, number
+
+FORMAT = 1
+NUMBER_SCALE = "row_scale"  # travels with the options when it is a plain number
+
+_GATED_NAMES = {
+    "silu": "swiglu",
+    "quick_gelu": "quick_geglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu_tanh",
+    "relu": "reglu",
+    "squared_relu": "squared_reglu",
+    "sigmoid": "glu",
+}
+
+_cached = functools.lru_cache(maxsize=1024, typed=True)
+
+
+class Recipe(NamedTuple):
+    """Its text is what a pickled op stores."""
+
+    name: str
+    function: str
+    gated: bool
+    parameters: dict[str, float | None]  # of the function, and up_cap
+    options: dict[str, Any]  # the shared ones that differ from their defaults
+
+    @property
+    def text(self) -> str:
+        return json.dumps({"format": FORMAT, **self._asdict()}, sort_keys=True, separators=(",", ":"))
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {**GATED_DEFAULTS, **COMMON_DEFAULTS} if self.gated else COMMON_DEFAULTS
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**self.parameters, **self.defaults, **self.options}
+
+    def changed(self, changes: dict[str, Any]) -> "Recipe":
+        parameters, options = dict(self.parameters), dict(self.options)
+        for key, value in changes.items():
+            if key not in parameters and key not in self.defaults:
+                raise TypeError(f"{self.name}: {key} is not an option of this op, which has {', '.join(self.settings)}")
+            (parameters if key in parameters else options)[key] = CHECKS[key](f"{self.name}: {key}", value)
+        return self._replace(parameters=parameters, options={k: v for k, v in options.items() if v != self.defaults[k]})
+
+    def formula(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """The fields that all of the op's calls have."""
+        scale = changes.pop(NUMBER_SCALE, None)
+        recipe = self.changed(changes)
+        options, parameters = dict(recipe.options), dict(recipe.parameters)
+        return {
+            "name": self.name,
+            "function": self.function,
+            "gated": self.gated,
+            "parameters": tuple(parameters.pop(name) for name in function_of(self.function).parameters),
+            "keep_padding": options.pop("padding", None) == "keep",
+            "scale": None if scale is None else number(f"{self.name}: row_scale", scale),
+            **parameters,
+            **options,
+        }
+
+
+@_cached
+def recipe_of(text: str) -> Recipe:
+    fields = json.loads(text)
+    if fields.pop("format") > FORMAT:
+        raise ValueError("this op was saved by a newer cupy_act: upgrade it")
+    return Recipe(**fields)
+
+
+@_cached
+def op_name(text: str, /) -> str:
+    return recipe_of(text).name
+
+
+@_cached
+def is_gated(text: str, /) -> bool:
+    return recipe_of(text).gated
+
+
+@_cached
+def with_options(text: str, /, **options: Any) -> str:
+    return recipe_of(text).changed(options).text
+
+
+@_cached
+def gated(text: str, /) -> str:
+    recipe = recipe_of(text)
+    if recipe.gated:
+        raise TypeError(f"{recipe.name}: gated() needs a unary op, and this one is gated already")
+    return recipe._replace(name=_GATED_NAMES.get(recipe.name, f"gated_{recipe.name}"), gated=True).text
+
+
+@_cached
+def forward_call(text: str, /, **options: Any) -> str:
+    return ActivationForward(**recipe_of(text).formula(options)).text
+
+
+@_cached
+def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any) -> str:
+    recipe = recipe_of(text)
+    return ActivationBackward(
+        **recipe.formula(options),
+        wrt=gradient_names(f"{recipe.name}: wrt", wrt),
+        return_output=flag(f"{recipe.name}: return_output", return_output),
+    ).text

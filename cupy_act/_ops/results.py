@@ -1,0 +1,34 @@
+"""The containers that results come back in."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Grads:
+    """The gradients of a backward call, under their arrays' names, and the output `y`. Each is None where absent.
+
+    Also names the buffers for `out=`. It is no tuple: read it by attribute.
+    """
+
+    x: Any = None
+    up: Any = None
+    bias: Any = None
+    up_bias: Any = None
+    row_scale: Any = None
+    y: Any = None
+
+
+_FIELD_OF_RESULT = {("y" if f.name == "y" else f"d{f.name}"): f.name for f in dataclasses.fields(Grads)}
+
+
+def grads_of(results: dict[str, Any]) -> Grads:
+    return Grads(**{_FIELD_OF_RESULT[name]: array for name, array in results.items()})
+
+
+def buffers_of(op: str, out: Grads | None) -> dict[str, Any]:
+    if out is None:
+        return {}
+    if not isinstance(out, Grads):
+        raise TypeError(f"{op}: out must be a cupy_act.Grads, got {type(out).__name__}")
+    return {name: getattr(out, field) for name, field in _FIELD_OF_RESULT.items() if getattr(out, field) is not None}

@@ -1,0 +1,113 @@
+"""Runs the real plans and the real kernel sources on host memory: pass `array.view(EmulatedArray)` to an op.
+
+Every global access is checked for alignment, and against the exact bytes of the call's arrays. New results, the
+workspace and shared memory start as NaN.
+"""
+
+import contextlib
+import ctypes
+
+import numpy as np
+
+from cupy_act._core.plan import Target
+from cupy_act._frameworks.buffer import Buffer
+from cupy_act._frameworks.numpy import NumpyAdapter, span_elements
+from cupy_act._frameworks.registry import RUNNERS
+
+from .compiler import compile_kernel, scheduler, twin_header
+
+# So small that test-sized arrays make blocks loop and partial sums outgrow their budget.
+SMALL_GPU = Target(busy_blocks=4, partial_sum_bytes=1 << 18)
+
+
+class EmulatedArray(np.ndarray):
+    """A NumPy array that cupy_act takes for GPU memory."""
+
+
+class KernelFault(AssertionError):
+    pass
+
+
+class EmulatedGpu:
+    context = 1
+
+    def __init__(self, target, read):
+        self.target, self.read = target, read
+        self.functions = {}
+        self.memory = []  # (low, high, map of the bytes that the array owns, writable)
+        self.backwards = False
+
+    def current_context(self):
+        return self.context
+
+    def load(self, kernel):
+        if kernel not in self.functions:
+            self.functions[kernel] = compile_kernel(kernel, self.read)
+        return self.functions[kernel]
+
+    def allow(self, array, writable):
+        buffer = Buffer.of_numpy(array)
+        low, high = buffer.span()
+        owned = None
+        if high - low != array.nbytes or 0 in array.strides:
+            owned = np.zeros(high - low, np.uint8)
+            if array.size:
+                shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
+                np.ndarray(shape, np.uint8, owned, buffer.address - low, strides)[...] = 1
+        self.memory.append((low, high, owned, writable))
+
+    def launch(self, function, blocks, _y, _z, across, down, _depth, shared_bytes, _stream, arguments, _extra):
+        rows = [(low, high, 0 if owned is None else owned.ctypes.data, w) for low, high, owned, w in self.memory]
+        regions = np.array(rows, np.int64)
+        pointers = ctypes.c_void_p(function), ctypes.c_void_p.from_address(arguments)
+        shape = blocks, across, down, shared_bytes
+        fault = scheduler().emulate(*pointers, *shape, ctypes.c_void_p(regions.ctypes.data), len(rows), self.backwards)
+        if fault:
+            raise KernelFault(fault.decode())
+
+
+class EmulatedAdapter(NumpyAdapter):
+    def __init__(self, target=SMALL_GPU, read=twin_header):
+        super().__init__()
+        self.gpu = EmulatedGpu(target, read)
+
+    def device(self, number):
+        return self.gpu
+
+    def describe(self, array):
+        device = 0 if isinstance(array, EmulatedArray) else -1
+        return array.shape, array.strides, array.dtype, device, array.ctypes.data
+
+    def empty(self, shape, strides, dtype, device):
+        memory = np.full(span_elements(shape, strides) * dtype.itemsize + 256, 0xFF, np.uint8)
+        strides = [stride * dtype.itemsize for stride in strides]
+        array = EmulatedArray(shape, dtype, memory, -memory.ctypes.data % 256, strides)
+        self.gpu.allow(array, writable=True)
+        return array, array.ctypes.data
+
+    def execute(self, call, arrays, outs):
+        self.gpu.memory = []
+        for writable, some in enumerate((arrays, outs)):
+            for array in some.values():
+                self.gpu.allow(array, writable)
+        return super().execute(call, arrays, outs)
+
+    def run(self, call, arrays, outs):
+        for name, array in (arrays | outs).items():
+            if not isinstance(array, np.ndarray):
+                raise TypeError(f"the emulator takes arrays only, and {name} is a {type(array).__name__}")
+        return self.execute(call, arrays, outs)
+
+
+RUNNERS[EmulatedArray] = EmulatedAdapter().run
+
+
+@contextlib.contextmanager
+def emulating(target=SMALL_GPU, read=twin_header):
+    """Use a fresh emulated GPU, with other plan sizes or edited sources."""
+    adapter, previous = EmulatedAdapter(target, read), RUNNERS[EmulatedArray]
+    RUNNERS[EmulatedArray] = adapter.run
+    try:
+        yield adapter.gpu
+    finally:
+        RUNNERS[EmulatedArray] = previous

@@ -1,0 +1,61 @@
+// The plain C++ twin of cuda_src/common/hardware.cuh.
+#include "common/base.cuh"
+
+#define __global__
+#define __launch_bounds__(...)
+#undef UNROLL
+#define UNROLL
+
+struct Dim { unsigned x, y; };
+extern "C" {
+extern Dim threadIdx, blockIdx, blockDim;
+extern char* emulated_shared;
+void emulated_access(const char* address, int bytes, bool writes);
+void emulated_barrier();
+u64 emulated_exchange(u64 bits, int lane_xor);
+}
+
+#define BUILTIN(name) \
+  inline double name(double a) { return __builtin_##name(a); } \
+  inline float name##f(float a) { return __builtin_##name##f(a); }
+BUILTIN(fabs) BUILTIN(exp) BUILTIN(erfc) BUILTIN(log1p) BUILTIN(tanh)
+inline double copysign(double a, double b) { return __builtin_copysign(a, b); }
+inline float copysignf(float a, float b) { return __builtin_copysignf(a, b); }
+
+template <int Bytes> Bits<Bytes> load_bits(const char* from) {
+  Bits<Bytes> bits = {};
+  emulated_access(from, Bytes, false);
+  __builtin_memcpy(&bits, from, Bytes);
+  return bits;
+}
+
+template <int Bytes> void store_bits(char* to, const Bits<Bytes>& bits) {
+  emulated_access(to, Bytes, true);
+  __builtin_memcpy(to, &bits, Bytes);
+}
+
+template <class T> T* shared_memory() { return reinterpret_cast<T*>(emulated_shared); }
+inline void block_barrier() { emulated_barrier(); }
+
+template <class T> T exchange_lanes(T value, int lane_xor) {
+  u64 bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = emulated_exchange(bits, lane_xor);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+inline u32 float_bits(float value) { return __builtin_bit_cast(u32, value); }
+inline float bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u64 double_bits(double value) { return __builtin_bit_cast(u64, value); }
+inline double bits_double(u64 bits) { return __builtin_bit_cast(double, bits); }
+
+inline float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+inline u32 pack_halves(float low, float high) {
+  return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
+}
+
+inline float flushed(float a) { return fabsf(a) < 0x1p-126f ? copysignf(0, a) : a; }
+inline float quick_exp2(float a) { return flushed(__builtin_exp2f(a)); }
+inline float quick_reciprocal(float a) { return flushed(1 / flushed(a)); }

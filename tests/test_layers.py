@@ -1,0 +1,36 @@
+"""Imports run one way, and importing the package imports no framework."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cupy_act
+
+PACKAGE = Path(cupy_act.__file__).parent
+LAYERS = ["_core", "_cuda", "_families", "_frameworks", "_ops"]
+
+
+def imported_layers(path):
+    package = path.relative_to(PACKAGE).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            start = package[: len(package) - node.level + 1]
+            yield from (*start, *(node.module or node.names[0].name).split("."))[:1]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            assert "cupy_act" not in ast.unparse(node), f"{path} must import the package relatively"
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below(layer):
+    files = list((PACKAGE / layer).rglob("*.py"))
+    assert files
+    for path in files:
+        assert set(imported_layers(path)) <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+
+
+def test_import_needs_no_framework():
+    code = "import sys, cupy_act; print(sorted({'torch', 'jax', 'cupy', 'scipy'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=PACKAGE.parent).strip() == "[]"
