@@ -1,5 +1,6 @@
 """Fused activation kernels for CuPy, NumPy, PyTorch and JAX."""
 
+from ._core.results import Grads
 from ._ops.builtin import (
     geglu,
     geglu_tanh,
@@ -23,7 +24,6 @@ from ._ops.builtin import (
     tanh,
 )
 from ._ops.op import Op
-from ._ops.results import Grads
 
 __all__ = [
     "Grads",

@@ -42,16 +42,17 @@ template <class T, int Rank, int Access, bool Strided> struct Matrix {
   template <class R> DEVICE Loaded<T, 1, 1> load(const R& row) const { return {{load_bits<sizeof(T)>(start(row))}}; }
   template <class R, class Math> DEVICE void store(const R& row, Math value) const { store_value<T>(start(row), value); }
 
-  // Columns past the end of the row read as zero.
+  // Columns past the end of the row hold any value.
   template <class L, class R, class Map = SameColumn>
   DEVICE Loaded<T, L::size, Access> load(const L& lane, const R& row, const Map& map = {}) const {
-    Loaded<T, L::size, Access> loaded = {};
+    Loaded<T, L::size, Access> loaded;
     const char* row_start = start(row);
     UNROLL for (int i = 0; i < L::size; i += Access) {
       const char* from = address(row_start, lane, i, map);
       if (lane.has(i + Access - 1)) {
         loaded.part[i / Access] = load_bits<Access * sizeof(T)>(from);
       } else if constexpr (L::ragged) {
+        loaded.part[i / Access] = {};
         UNROLL for (int j = 0; j < Access - 1; ++j) {
           if (!lane.has(i + j)) continue;
           constexpr int size = sizeof(T);

@@ -35,7 +35,7 @@ def math_dtype(dtype: str) -> str:
 
 def rounded_once(values: Array, dtype: np.dtype[Any]) -> Array:
     """`values`, such that NumPy's cast to `dtype` is their only rounding: ml_dtypes casts float64 through float32."""
-    if values.dtype != np.float64 or dtype.kind == "f" and dtype.itemsize > 1:
+    if values.dtype != np.float64 or (dtype.kind == "f" and dtype.itemsize > 1):
         return values
     nearest = values.astype(np.float32)
     to_odd = (nearest.view(np.uint32) - (np.abs(nearest) > np.abs(values))) | np.uint32(1)

@@ -70,7 +70,10 @@ class Family(ABC):
         return self
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> "Family":
-        """The call that takes the saved inputs and "dy", and gives "da" for each input "a" in `wrt`."""
+        """The call that takes the saved inputs and "dy", and gives "da" for each input "a" in `wrt`.
+
+        Only the result "y" carries a gradient. Raises for a call that has none.
+        """
         raise TypeError(f"{self.name}: second derivatives are not supported")
 
     def out_label(self, result: str) -> str:

@@ -80,6 +80,21 @@ class Gpu:
             self._cupy.cuda.nvrtc.getVersion()
         except (RuntimeError, OSError) as error:
             raise ImportError(f"cupy_act needs NVRTC to compile its kernels; {_INSTALL}") from error
+        function = self._build(kernel)
+        threads, blocks = kernel.launch_bounds
+        # Plans ask for high occupancy. Where that spills registers, less of it is much faster.
+        while blocks > 1 and (spilled := self._local_bytes(function)):
+            blocks = blocks * 3 // 4
+            roomier = self._build(kernel._replace(launch_bounds=(threads, blocks)))
+            if self._local_bytes(roomier) >= spilled:
+                break
+            function = roomier
+        return function
+
+    def _local_bytes(self, function: Any) -> int:
+        return self._driver.funcGetAttribute(self._driver.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function.ptr)
+
+    def _build(self, kernel: Kernel) -> Any:
         module = self._cupy.RawModule(code=source_of(kernel), options=COMPILE_OPTIONS)
         try:
             return module.get_function(entry_name(kernel)).kernel

@@ -68,6 +68,11 @@ class Columns(NamedTuple):
     def per_thread(self) -> int:
         return self.chunk * self.chunks
 
+    @property
+    def is_scattered(self) -> bool:
+        """Whether a thread's columns take many small accesses, and so a register each."""
+        return self.chunks > 4
+
 
 class Tiling(NamedTuple):
     columns: Columns
@@ -84,9 +89,10 @@ class Tiling(NamedTuple):
     def threads(self) -> int:
         return self.across * self.down
 
-    @property
-    def thread_bound(self) -> int:
-        return max(BLOCK_THREADS, next_power_of_two(self.threads))
+    def launch_bounds(self, resident: int) -> tuple[int, int]:
+        """Asks the compiler to fit about `resident` threads on a multiprocessor."""
+        threads = max(BLOCK_THREADS, round_up(self.threads, 128))
+        return threads, max((resident + threads // 2) // threads, 1)
 
     def constants(self) -> dict[str, bool | int]:
         columns = self.columns
@@ -129,7 +135,7 @@ def independent(columns: Columns) -> Tiling:
     return Tiling(columns, across, down, down)
 
 
-def reducing_rows(columns: Columns, most_across: int = MAX_THREADS) -> Tiling:
+def reducing_rows(columns: Columns, most_across: int = MAX_THREADS // 2) -> Tiling:
     """For a reduction along each row: rows fill whole warps, or share one evenly."""
     threads = columns.threads
     if threads <= WARP:

@@ -1,6 +1,5 @@
 """The way from an op into x's framework. TorchDynamo traces these functions, so they do little."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 

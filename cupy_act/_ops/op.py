@@ -5,11 +5,11 @@ from typing import Any, NoReturn, Self, Unpack
 
 import numpy as np
 
+from .._core.results import Grads, buffers_of, grads_of
 from .._frameworks import constant, run
 from . import recipe
 from .manual import InstanceDoc, InstanceSignature, describe
 from .options import Options
-from .results import Grads, buffers_of, grads_of
 
 _NUMBERS = (int, float, np.generic)
 

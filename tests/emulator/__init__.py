@@ -9,8 +9,12 @@ import ctypes
 
 import numpy as np
 
+from cupy_act._core.dtypes import NUMPY
+from cupy_act._core.family import family_of
 from cupy_act._core.plan import Target
 from cupy_act._frameworks.buffer import Buffer
+from cupy_act._frameworks.eager import host_values
+from cupy_act._frameworks.foreign import Adoption
 from cupy_act._frameworks.numpy import NumpyAdapter, span_elements
 from cupy_act._frameworks.registry import RUNNERS
 
@@ -89,14 +93,17 @@ class EmulatedAdapter(NumpyAdapter):
         self.gpu.memory = []
         for writable, some in enumerate((arrays, outs)):
             for array in some.values():
-                self.gpu.allow(array, writable)
+                if array.dtype in NUMPY.values():  # the checks refuse any other
+                    self.gpu.allow(array, writable)
         return super().execute(call, arrays, outs)
 
     def run(self, call, arrays, outs):
-        for name, array in (arrays | outs).items():
-            if not isinstance(array, np.ndarray):
-                raise TypeError(f"the emulator takes arrays only, and {name} is a {type(array).__name__}")
-        return self.execute(call, arrays, outs)
+        """Lists and numbers are put on the emulated GPU as they are."""
+        family = family_of(call)
+        lists = {n: host_values(family, n, a) for n, a in arrays.items() if not isinstance(a, np.ndarray)}
+        adoption = Adoption(self, family, 0, lambda _: 0)
+        outs = {name: adoption.out(name, out) for name, out in outs.items()}
+        return self.execute(call, arrays | {name: a.view(EmulatedArray) for name, a in lists.items()}, outs)
 
 
 RUNNERS[EmulatedArray] = EmulatedAdapter().run

@@ -144,7 +144,7 @@ class Operands:
         constants: Mapping[str, bool | int | str],
         *,
         shared_bytes: int = 0,
-        resident_threads: int = 1024,
+        resident: int = 1024,
     ) -> Launch:
         """The kernel `name`, with what the formula needs and its own `members` and `constants`."""
         formula, views, math, chunk = self.formula, self.views, self.math, tiles.columns.chunk
@@ -180,7 +180,7 @@ class Operands:
                 "offset": fields.real(formula.offset, math) if formula.offset else ABSENT,
                 **members,
             },
-            launch_bounds=(tiles.thread_bound, max(resident_threads // tiles.thread_bound, 1)),
+            launch_bounds=tiles.launch_bounds(resident // 2 if math == "float64" else resident),
             functions=(function, up_function),
         )
         count, across = bands.count, tiles.tiles

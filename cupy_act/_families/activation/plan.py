@@ -10,20 +10,16 @@ from ..._cuda.workspace import Sum, sum_partials
 from .formula import Formula
 from .operands import Bands, Operands
 
-KNOBS = dict(fv=1, uv=2, bv=1, sv=1, rv=2, most=1024, fres=1024, bres=1024, sres=512, turns=1)
-
 
 def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
     operands = Operands(formula, views, target)
-    tiles = tiling.independent(operands.columns(KNOBS["fv"] if formula.gated else KNOBS["uv"]))
-    tiles = tiles._replace(height=tiles.height * KNOBS["turns"])
-    y = fields.matrix(operands.views["y"], tiles.columns.chunk)
-    bands = operands.bands(tiles.height)
-    return operands.plan(
-        operands.launch(
-            "activation_forward", tiles, bands, {"y": y}, {"keep_y": "y" in kept}, resident_threads=KNOBS["fres"]
-        )
-    )
+    columns, resident = operands.columns(), 1536
+    if columns.is_scattered and columns.threads >= 4 * tiling.WARP:
+        columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
+    tiles = tiling.independent(columns)
+    members = {"y": fields.matrix(operands.views["y"], columns.chunk)}
+    bands, constants = operands.bands(tiles.height), {"keep_y": "y" in kept}
+    return operands.plan(operands.launch("activation_forward", tiles, bands, members, constants, resident=resident))
 
 
 def backward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
@@ -53,21 +49,24 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         members,
         {"keep_y": "y" in kept, "keep_dscale": "drow_scale" in kept},
         shared_bytes=tiles.threads * values_per_thread * ITEMSIZE[operands.math],
-        resident_threads=KNOBS["sres"] if sums_columns or sums_all_rows else KNOBS["bres"],
+        resident=_resident_threads(formula, tiles),
     )
     return operands.plan(launch, *sum_partials(sums, target), stretches=not (sums or sums_columns))
 
 
+def _resident_threads(formula: Formula, tiles: Tiling) -> int:
+    """As many as leave each thread the registers that it needs."""
+    if tiles.height == tiles.down:
+        return 1024 if tiles.columns.is_scattered else 1280
+    return (768 if formula.gated else 1024) - 256 * tiles.columns.is_scattered
+
+
 def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) -> Tiling:
+    columns = operands.columns()
     if sums_down:
         band_bytes = operands.width * (1 + operands.formula.gated) * ITEMSIZE[operands.math]
-        return tiling.summing_columns(operands.columns(KNOBS["sv"]), operands.rows, band_bytes, operands.target)
-    columns = operands.columns(KNOBS["bv"])
-    if not sums_rows:
-        return tiling.independent(columns)
-    if tiling.MAX_THREADS < columns.threads <= 2 * tiling.MAX_THREADS:
-        columns = operands.columns(KNOBS["rv"])  # one block per row saves the second launch
-    return tiling.reducing_rows(columns, KNOBS["most"])
+        return tiling.summing_columns(columns, operands.rows, band_bytes, operands.target)
+    return tiling.reducing_rows(columns) if sums_rows else tiling.independent(columns)
 
 
 def _bias_sums(operands: Operands, name: str, bands: Bands, sums: list[Sum]) -> View | None:
