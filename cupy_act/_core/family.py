@@ -9,8 +9,8 @@ import dataclasses
 import functools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 from .arrays import Shape, Spec, Specs, Views
 from .dtypes import Array
@@ -60,6 +60,10 @@ class Family(ABC):
     @abstractmethod
     def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
         """Fill the results with NumPy. Counts have not always been checked."""
+
+    def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
+        """The keys of `outputs`, from the inputs' names alone."""
+        return ("y",)
 
     def check_counts(self, name: str, values: Array, inputs: Specs) -> None:
         """Raise for bad values in one of `counts`. Called only when they are on the host."""
@@ -111,6 +115,9 @@ class Family(ABC):
         if not any(len(shape) == len(spec.shape) and shape == spec.shape for shape in allowed):
             raise ValueError(f"{self.name}: {name} must have shape {_one_of(allowed)}, got {spec.shape}")
 
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
     @property
     def text(self) -> str:
         changed = {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default}
@@ -126,7 +133,8 @@ def family_of(text: str) -> Family:
     if fields.pop("format") > FORMAT:
         raise ValueError("this program was saved by a newer cupy_act: upgrade it")
     kind = _KINDS[fields.pop("kind")]
-    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    return kind(**fields)
 
 
 def _one_of(choices: tuple[Any, ...]) -> str:

@@ -51,7 +51,7 @@ class Program:
         return self.device.load(launch.kernel), *launch.threads, launch.shared_bytes, pack, pick
 
     def _set_grids(self) -> None:
-        self._steps = [
+        self._steps: list[Any] = [
             (blocks, *prepared)
             for launch, prepared in zip(self._launches, self._prepared, strict=True)
             if (blocks := launch.blocks(self._known[0]))

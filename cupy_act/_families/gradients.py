@@ -1,20 +1,37 @@
 """What all backward calls share: a gradient is described like its input."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Collection
+from typing import ClassVar
 
 from .._core.arrays import Spec, Specs
+from .._core.dtypes import FLOATS
 from .._core.family import Axes, Family
 
 
-def gradient_specs(
-    family: Family, inputs: Specs, differentiable: Sequence[str], wrt: Sequence[str] | None, y: Spec | None
-) -> dict[str, Spec]:
-    present = [name for name in differentiable if name in inputs]
-    for name in wrt or ():
-        if name not in present:
-            raise ValueError(f"{family.name}: wrt must name arrays that have a gradient, {present} here, got {name!r}")
-    results = {f"d{name}": inputs[name] for name in present if wrt is None or name in wrt}
-    return results if y is None else {**results, "y": y}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gradient(Family):
+    is_gradient = True
+    differentiable: ClassVar[tuple[str, ...]]
+
+    wrt: tuple[str, ...] | None = None
+    return_output: bool = False
+
+    def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
+        wanted = [name for name in self.differentiable if name in inputs and (self.wrt is None or name in self.wrt)]
+        return tuple(f"d{name}" for name in wanted) + ("y",) * self.return_output
+
+    def gradient_specs(self, inputs: Specs, y: Spec) -> dict[str, Spec]:
+        """The results, given what the forward call would return."""
+        self.require_dtype("dy", inputs["dy"], *FLOATS)
+        self.require_shape("dy", inputs["dy"], y.shape)
+        present = [name for name in self.differentiable if name in inputs]
+        for name in self.wrt or ():
+            if name not in present:
+                raise ValueError(
+                    f"{self.name}: wrt must name arrays that have a gradient, {present} here, got {name!r}"
+                )
+        return {name: y if name == "y" else inputs[name[1:]] for name in self.result_names(inputs)}
 
 
 def gradient_axes(forward: Axes) -> Axes:

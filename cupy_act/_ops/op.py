@@ -15,7 +15,15 @@ _NUMBERS = (int, float, np.generic)
 
 
 def _present(
-    arrays: dict[str, Any], options: Any, up: Any, bias: Any, up_bias: Any, row_scale: Any, row_mask: Any
+    arrays: dict[str, Any],
+    options: Any,
+    up: Any,
+    bias: Any,
+    up_bias: Any,
+    row_scale: Any,
+    row_mask: Any,
+    group_sizes: Any,
+    row_counts: Any,
 ) -> None:
     """Adds the arrays that were given. Spelled out, because this is on the path of every call."""
     if up is not None:
@@ -28,6 +36,10 @@ def _present(
         (options if isinstance(row_scale, _NUMBERS) else arrays)["row_scale"] = row_scale
     if row_mask is not None:
         arrays["row_mask"] = row_mask
+    if group_sizes is not None:
+        arrays["group_sizes"] = group_sizes
+    if row_counts is not None:
+        arrays["row_counts"] = row_counts
 
 
 class Op:
@@ -54,12 +66,14 @@ class Op:
         up_bias: Any = None,
         row_scale: Any = None,
         row_mask: Any = None,
+        group_sizes: Any = None,
+        row_counts: Any = None,
         out: Any = None,
         **options: Unpack[Options],
     ) -> Any:
         """The activation of `x`, with x's type and device. `help(op)` has the formula and the arguments."""
         arrays = {"x": x}
-        _present(arrays, options, up, bias, up_bias, row_scale, row_mask)
+        _present(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         call = constant(recipe.forward_call, self._text, options) if options else self._plain_call
         return run(call, arrays, {} if out is None else {"y": out})["y"]
 
@@ -73,6 +87,8 @@ class Op:
         up_bias: Any = None,
         row_scale: Any = None,
         row_mask: Any = None,
+        group_sizes: Any = None,
+        row_counts: Any = None,
         wrt: Sequence[str] | None = None,
         return_output: bool = False,
         out: Grads | None = None,
@@ -84,7 +100,7 @@ class Op:
         `Grads.y` in the same pass. `out=Grads(x=...)` gives buffers for some or all of the results.
         """
         arrays = {"x": x, "dy": dy}
-        _present(arrays, options, up, bias, up_bias, row_scale, row_mask)
+        _present(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         call = constant(recipe.backward_call, self._text, {"wrt": wrt, "return_output": return_output, **options})
         return grads_of(run(call, arrays, {} if out is None else buffers_of(self.name, out)))
 

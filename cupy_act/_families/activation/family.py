@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 
 from ..._core.arrays import Spec, Specs, Views
-from ..._core.dtypes import FLOATS, Array
+from ..._core.dtypes import Array
 from ..._core.family import Axes, Family
 from ..._core.plan import Plan, Target
-from ..gradients import gradient_axes, gradient_specs
+from ..gradients import Gradient, gradient_axes
 from . import host, plan
 from .formula import Formula
-
-_DIFFERENTIABLE = ("x", "up", "bias", "up_bias", "row_scale")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,18 +33,12 @@ class ActivationForward(Formula):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActivationBackward(Formula):
+class ActivationBackward(Formula, Gradient):
     kind = "activation_backward"
-    is_gradient = True
-
-    wrt: tuple[str, ...] | None = None
-    return_output: bool = False
+    differentiable = ("x", "up", "bias", "up_bias", "row_scale")
 
     def outputs(self, inputs: Specs) -> dict[str, Spec]:
-        y = Spec(self.y_shape(inputs), self.out_dtype or inputs["x"].dtype)
-        self.require_dtype("dy", inputs["dy"], *FLOATS)
-        self.require_shape("dy", inputs["dy"], y.shape)
-        return gradient_specs(self, inputs, _DIFFERENTIABLE, self.wrt, y if self.return_output else None)
+        return self.gradient_specs(inputs, Spec(self.y_shape(inputs), self.out_dtype or inputs["x"].dtype))
 
     def axes(self, inputs: Specs) -> Axes:
         return gradient_axes(self.input_axes(inputs))

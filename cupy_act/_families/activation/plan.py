@@ -32,13 +32,12 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
 
     sums: list[Sum] = []
     dx = [operands.views.get(name) for name in ("dx", "dup")]
+    dbias = [_bias_sums(operands, name, bands, sums) for name in ("dbias", "dup_bias")]
     members = {
         "dx": operands.pair(dx[0], dx[1], chunk),
         "padding_dx": operands.pair(None if "dx" in kept else dx[0], None if "dup" in kept else dx[1], chunk),
         "y": fields.matrix(operands.views.get("y"), chunk),
-        "dbias_of_band": operands.pair(
-            *(_bias_sums(operands, name, bands, sums) for name in ("dbias", "dup_bias")), chunk
-        ),
+        "dbias_of_band": operands.pair(dbias[0], dbias[1], chunk),
         **_scale_sums(operands, tiles, bands, sums_all_rows, "drow_scale" in kept, sums),
     }
     values_per_thread = tiles.columns.per_thread * (1 + formula.gated) if sums_columns else dscale is not None

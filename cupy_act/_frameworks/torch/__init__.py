@@ -1,30 +1,62 @@
-"""PyTorch tensors, as plain arrays."""
+"""The PyTorch bridge. A call takes the cheapest of three routes that is right for it:
+
+plain tensors                                   launched directly
+plain tensors that need a gradient              the same, inside an autograd function
+compiling, subclasses, modes and torch.func     the registered operator
+"""
 
 import torch
+from torch import _C
+from torch.autograd import forward_ad
 
-from ..._core.family import family_of
 from ..foreign import run_mixed
 from ..registry import Arrays
+from . import operator, traced
 from .adapter import ADAPTER, device_number
+from .autograd import differentiate, route_of
+from .direct import execute, is_plain, launch, mark_written
+
+__all__ = ["ADAPTER", "lend", "mark_written", "operator", "run"]
+
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch  # type: ignore[attr-defined,unused-ignore]
+_dispatch_modes, _has_function_mode = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled
+_in_torch_func, _is_jit_tracing = _C._are_functorch_transforms_active, _C._is_tracing
 
 
-def lend(tensor: torch.Tensor, what: str) -> torch.Tensor:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise TypeError(f"{what} needs a gradient, which would be dropped; detach it")
-    return tensor.detach().resolve_neg()
-
-
-def mark_written(tensor: torch.Tensor) -> None:
-    torch.autograd.graph.increment_version(tensor)
-
-
-def _execute(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    op = family_of(call).name
-    results = ADAPTER.execute(call, {name: lend(tensor, f"{op}: {name}") for name, tensor in arrays.items()}, outs)
-    for out in outs.values():
-        mark_written(out)
-    return results
+def _is_watched() -> bool:
+    """Whether something is recording or transforming operators, and would miss a direct launch."""
+    return bool(
+        _dispatch_modes()
+        or _in_torch_func()
+        or forward_ad._current_level >= 0
+        or _is_jit_tracing()
+        or (_has_function_mode() and _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+    )
 
 
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    return run_mixed(ADAPTER, device_number, _execute, call, arrays, outs)
+    if not outs and not _is_watched() and (results := launch(call, arrays)) is not None:
+        return results
+    if all(isinstance(a, torch.Tensor) and a.is_cuda for a in (*arrays.values(), *outs.values())):
+        return _run_tensors(call, arrays, outs)
+    if all(is_plain(a) for a in arrays.values() if isinstance(a, torch.Tensor)):
+        return run_mixed(ADAPTER, device_number, _run_tensors, call, arrays, outs)
+    return traced.run(call, arrays, outs)
+
+
+def _run_tensors(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    tensors = *arrays.values(), *outs.values()
+    if _is_watched() or not all(map(is_plain, tensors)):
+        return traced.run(call, arrays, outs)
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return execute(call, arrays, outs)
+    if outs:
+        raise ValueError(traced.out_needs_gradient(call))
+    return differentiate(route_of(call, tuple(arrays), True), execute, tensors)
+
+
+def lend(tensor: torch.Tensor, what: str) -> torch.Tensor:
+    """For a call whose x belongs to another framework."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise TypeError(f"{what} needs a gradient, which would be dropped because x is no tensor; detach it")
+    return tensor.detach().resolve_neg()

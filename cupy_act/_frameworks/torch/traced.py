@@ -1,0 +1,99 @@
+"""Calls the registered operator. TorchDynamo traces this, and runs the marked functions once, while it does."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from ..._core.family import family_of
+from ..registry import Arrays
+from .autograd import route_of
+from .operator import OUT
+
+F = TypeVar("F")
+
+
+def _at_trace_time(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo, which takes a second."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def register_sharding() -> None:
+    if "torch.distributed.tensor" in sys.modules:
+        importlib.import_module(f"{__package__}.sharding")
+
+
+@_at_trace_time
+def _build(module: str, function: str, text: str, keys: tuple[str, ...], *values: Any) -> Any:
+    return getattr(sys.modules[module], function).__wrapped__(text, **dict(zip(keys, values, strict=True)))
+
+
+def _fixed(value: Any) -> Any:
+    """Dynamo makes a number symbolic once it has seen it change. An option must be guarded on its value."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(value)
+
+
+def constant(module: str, function: str, text: str, options: Mapping[str, Any]) -> Any:
+    return _build(module, function, text, tuple(options), *[_fixed(value) for value in options.values()])
+
+
+@_at_trace_time
+def out_needs_gradient(call: str) -> str:
+    return f"{family_of(call).name}: out cannot be used where a gradient is needed; drop it, or use torch.no_grad()"
+
+
+@_at_trace_time
+def _route(call: str, names: tuple[str, ...], for_training: bool) -> tuple[str, ...]:
+    register_sharding()
+    route = route_of(call, names, for_training)
+    return route.call, *route.results
+
+
+@_at_trace_time
+def _slot(call: str, name: str) -> str:
+    family = family_of(call)
+    return "counts" if name in family.counts else "integers" if name in family.integer_inputs else "floats"
+
+
+@_at_trace_time
+def _needs_tensor(call: str, name: str) -> str:
+    return f"{family_of(call).name}: {name} must be a dense tensor here"
+
+
+def _as_tensor(call: str, name: str, value: Any, x: Any) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        if name == "x" or value is None or isinstance(value, str):
+            raise TypeError(_needs_tensor(call, name))
+        slot = _slot(call, name)
+        dtype = torch.float64 if slot == "floats" and isinstance(value, list | tuple | float | int) else None
+        value = torch.as_tensor(value, dtype=dtype, device="cpu" if slot == "counts" else x.device)
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(_needs_tensor(call, name))
+    return value
+
+
+def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    tensors = [_as_tensor(call, name, value, arrays["x"]) for name, value in arrays.items()]
+    for out in outs.values():
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(_needs_tensor(call, "out"))
+        tensors.append(out)
+    needs_gradient = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+    if needs_gradient and outs:
+        raise ValueError(out_needs_gradient(call))
+    route = _route(call, tuple(arrays), needs_gradient)
+    names = ",".join(list(arrays) + [OUT + name for name in outs])
+    results = dict(zip(route[1:], torch.ops.cupy_act.call.default(route[0], names, tensors), strict=True))
+    for name, out in outs.items():
+        results[name] = out.copy_(results[name])
+    return results
+
+
+register_sharding()
