@@ -29,3 +29,28 @@ squared_reglu = squared_relu.gated()
 glu = sigmoid.gated()
 swiglu_oai = _op("swiglu_oai", "silu", gated=True, alpha=1.702).with_options(limit=7, offset=1)
 situ_glu = _op("situ_glu", "situ", gated=True, gate_cap=4.0, up_cap=25.0)
+
+_OPS = [op for op in list(globals().values()) if isinstance(op, Op)]
+_BY_NAME = {op.name: op for op in _OPS + [op.gated() for op in _OPS if not op.is_gated]}
+
+# Hugging Face's other names for the same functions. Its gelu_fast is the tanh form, not quick_gelu.
+_BY_NAME |= {
+    "gelu_accurate": gelu_tanh,
+    "gelu_fast": gelu_tanh,
+    "gelu_new": gelu_tanh,
+    "gelu_python": gelu,
+    "gelu_python_tanh": gelu_tanh,
+    "gelu_pytorch_tanh": gelu_tanh,
+    "linear": identity,
+    "relu2": squared_relu,
+    "swish": silu,
+}
+
+
+def get(name: str) -> Op:
+    """The built-in op with this name, such as "swiglu", or with Hugging Face's name for it, such as "gelu_new"."""
+    if not isinstance(name, str):
+        raise TypeError(f"get: name must be a string, got {type(name).__name__}")
+    if name not in _BY_NAME:
+        raise ValueError(f"get: name must be one of {', '.join(sorted(_BY_NAME))}; got {name!r}")
+    return _BY_NAME[name]
