@@ -11,7 +11,7 @@ from .._core.family import family_of
 from .buffer import Buffer
 from .eager import Eager, host_values
 from .foreign import run_mixed
-from .registry import Arrays, framework_of
+from .registry import Arrays, adapter_module, framework_of
 
 
 def span_elements(shape: Shape, strides: Shape) -> int:
@@ -55,6 +55,8 @@ ADAPTER = NumpyAdapter()
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     if all(type(array) is np.ndarray for array in (*arrays.values(), *outs.values())):
         return _execute(call, arrays, outs)
+    if any(framework_of(array) == "jax" and adapter_module("jax").is_traced(array) for array in arrays.values()):
+        return adapter_module("jax").run(call, arrays, outs)  # as JAX's own functions do with a NumPy array
     family = family_of(call)
     plain = {n: host_values(family, n, a) if framework_of(a) == "numpy" else a for n, a in arrays.items()}
     return run_mixed(ADAPTER, lambda _: CPU, _execute, call, plain, outs)

@@ -1,0 +1,113 @@
+"""The primitive for one call on one device's arrays, and its lowering to an XLA custom call."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from ..._core.arrays import Spec, Specs, View
+from ..._core.dtypes import NUMPY
+from ..._core.family import Family, family_of
+from ..._core.plan import WORKSPACE, Plan, Target
+from ..._cuda.gpu import gpu
+from ..registry import Arrays
+from . import handler, xla_api
+
+TARGET = "cupy_act"
+
+xla_api.register(TARGET, "cpu", handler.run_on_host)
+xla_api.register(TARGET, "CUDA", handler.Launcher(gpu), capturable=True)
+
+
+def specs_of(arrays: Mapping[str, Any]) -> dict[str, Spec]:
+    """With x first. JAX sorts the keys of the dicts that pass through it."""
+    names = sorted(arrays, key=lambda name: (name != "x", name))
+    return {name: Spec(tuple(arrays[name].shape), str(arrays[name].dtype)) for name in names}
+
+
+def results_of(family: Family, inputs: Specs) -> dict[str, Spec]:
+    results = family.results(inputs, {})
+    for name, spec in results.items():
+        if spec.strides is not None:
+            raise ValueError(f"{family.name}: JAX arrays have no strides, so {name} must have a row-major layout")
+        if jax.dtypes.canonicalize_dtype(NUMPY[spec.dtype]) != NUMPY[spec.dtype]:
+            raise TypeError(f"{family.name}: {name} can have dtype {spec.dtype} only with jax_enable_x64")
+    return results
+
+
+def varying_axes(array: Any) -> frozenset[Any]:
+    """The mesh axes along which an array inside `shard_map` differs."""
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def call_locally(family: Family, arrays: Arrays) -> Arrays:
+    inputs = specs_of(arrays)
+    results = _primitive.bind(*(arrays[name] for name in inputs), call=family.text, names=tuple(inputs))
+    return dict(zip(results_of(family, inputs), results, strict=True))
+
+
+def _describe(avals: Iterable[Any], call: str, names: tuple[str, ...]) -> tuple[Family, Specs, Specs]:
+    family, inputs = family_of(call), specs_of(dict(zip(names, avals, strict=True)))
+    return family, inputs, results_of(family, inputs)
+
+
+def _like(x: Any, spec: Spec) -> Any:
+    """The type of an unsharded array that varies across a `shard_map` as x does."""
+    sharding = x.sharding.update(spec=jax.P(*[None] * len(spec.shape)))
+    return x.update(shape=spec.shape, dtype=NUMPY[spec.dtype], weak_type=False, sharding=sharding)
+
+
+def _result_types(*avals: Any, call: str, names: tuple[str, ...]) -> list[Any]:
+    return [_like(avals[0], spec) for spec in _describe(avals, call, names)[2].values()]
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(call: str, names: tuple[str, ...]) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_primitive.bind, call=call, names=names))
+
+
+def _run_without_jit(*arrays: Any, call: str, names: tuple[str, ...]) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(call, names)(*arrays)
+
+
+def _lower_for_cpu(ctx: Any, *operands: Any, call: str, names: tuple[str, ...]) -> Any:
+    _, inputs, results = _describe(ctx.avals_in, call, names)
+    return jax.ffi.ffi_lowering(TARGET)(ctx, *operands, call=handler.attribute(call, inputs, results))
+
+
+def lower_for_gpu(
+    ctx: Any, *operands: Any, call: str, names: tuple[str, ...], target: str = TARGET, sizes: Target | None = None
+) -> Any:
+    family, inputs, results = _describe(ctx.avals_in, call, names)
+    views = {name: View.of(name, spec) for name, spec in {**inputs, **results}.items()}
+    plan = family.plan(views, frozenset(), sizes or Target())
+    _load_kernels(plan, ctx.module_context)
+    buffers = list(results)
+    if plan.workspace_bytes:
+        buffers.append(WORKSPACE)
+        ctx = ctx.replace(avals_out=[*ctx.avals_out, _like(ctx.avals_in[0], Spec((plan.workspace_bytes,), "uint8"))])
+    values = jax.ffi.ffi_lowering(target)(ctx, *operands, call=handler.attribute(call, inputs, buffers))
+    return list(values)[: len(results)]
+
+
+def _load_kernels(plan: Plan, module: Any) -> None:
+    """Now, because the first run may come while XLA records a graph, or while other GPUs wait in a collective."""
+    if module.backend is None:  # exported for another machine
+        return
+    assigned = getattr(module.axis_context, "device_assignment", None)
+    for device in module.backend.local_devices():
+        if device.platform == "gpu" and (not assigned or device in assigned):
+            for launch in plan.launches:
+                gpu(device.local_hardware_id).load(launch.kernel)
+
+
+_primitive = Primitive("cupy_act")
+_primitive.multiple_results = True
+_primitive.def_abstract_eval(_result_types)
+_primitive.def_impl(_run_without_jit)
+mlir.register_lowering(_primitive, _lower_for_cpu, platform="cpu")
+mlir.register_lowering(_primitive, lower_for_gpu, platform="cuda")

@@ -1,0 +1,93 @@
+"""What runs when XLA reaches the custom call. Neither handler trusts the shapes that were traced."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..._core.arrays import CPU, VECTOR_BYTES, Shape, Spec, View, dense_strides
+from ..._core.dtypes import ITEMSIZE
+from ..._core.family import family_of
+from ..._core.plan import WORKSPACE
+from ..._cuda.gpu import Device
+from ..._cuda.program import Program
+from ..buffer import Buffer
+from ..eager import compute_on_host
+from ..programs import CAPACITY, Programs, Signature
+from .xla_api import DTYPES, Frame
+
+Layout = tuple[tuple[int, Shape, int], ...]  # of each buffer: the dtype's code, the shape and the misalignment
+
+
+def attribute(call: str, inputs: Iterable[str], results: Iterable[str]) -> str:
+    """Names the call and its buffers. x comes first, and the workspace, if there is one, last."""
+    return json.dumps([call, list(inputs), list(results)], separators=(",", ":"))
+
+
+def _checked(text: bytes, layout: Layout) -> tuple[str, dict[str, Spec], dict[str, Spec], int]:
+    """The call, its inputs, its results and the bytes of its workspace."""
+    call, input_names, result_names = json.loads(text)
+    family, names = family_of(call), input_names + result_names
+    if len(names) != len(layout):
+        raise ValueError(f"{family.name}: expected the buffers {names} from XLA, got {len(layout)}")
+    specs = [Spec(shape, DTYPES.get(code, f"XLA type {code}")) for code, shape, _ in layout]
+    inputs = dict(zip(input_names, specs, strict=False))
+    results = dict(zip(result_names, specs[len(inputs) :], strict=True))
+    workspace = results.pop(WORKSPACE, Spec((0,), "uint8"))
+    if (expected := family.results(inputs, {})) != results:
+        raise ValueError(f"{family.name}: expected the results {expected} from XLA, got {results}")
+    return call, inputs, results, workspace.shape[0]
+
+
+_checked_once = functools.lru_cache(maxsize=CAPACITY)(_checked)
+
+
+def run_on_host(frame: Frame) -> None:
+    buffers = frame.buffers()
+    call, inputs, results, _ = _checked_once(frame.text(), tuple((code, shape, 0) for code, shape, _ in buffers))
+    arrays = {}
+    for (name, (shape, dtype, _)), (_, _, address) in zip((inputs | results).items(), buffers, strict=True):
+        strides = dense_strides(shape, ITEMSIZE[dtype])
+        arrays[name] = Buffer(shape, strides, dtype, CPU, address, writable=name in results).to_numpy()
+    compute_on_host(family_of(call), arrays, frozenset())
+
+
+class Launcher:
+    """Launches on XLA's stream, and waits for nothing. XLA may be recording that stream."""
+
+    def __init__(self, device: Callable[[int], Device]) -> None:
+        self._programs = Programs(_view, str, device)
+        self._program = functools.lru_cache(maxsize=CAPACITY)(self._prepare)
+
+    def __call__(self, frame: Frame) -> None:
+        self.launch(frame, frame.device(), frame.stream())
+
+    def launch(self, frame: Frame, device: int, stream: int) -> None:
+        buffers = frame.buffers()
+        layout = tuple([(code, shape, address % VECTOR_BYTES) for code, shape, address in buffers])
+        program, count = self._program(frame.text(), layout, device)
+        addresses = [buffer[2] for buffer in buffers[:count]]
+        if program.device.current_context() == program.device.context:
+            program.launch(addresses, stream)
+        else:
+            with program.device.current():
+                program.launch(addresses, stream)
+
+    def _prepare(self, text: bytes, layout: Layout, device: int) -> tuple[Program, int]:
+        """The program, and how many of the buffers it takes."""
+        call, inputs, results, available = _checked(text, layout)
+        signatures: list[Any] = [
+            (name, shape, dense_strides(shape, ITEMSIZE[dtype]), dtype, device, misalignment)
+            for (name, (shape, dtype, _)), (_, _, misalignment) in zip((inputs | results).items(), layout, strict=False)
+        ]
+        program, allocations = self._programs.prepare((call, len(inputs), *signatures))
+        for _, (needed,), _, _ in allocations:  # with every result given, only a workspace is left
+            if needed > available or layout[-1][2]:
+                name = family_of(call).name
+                raise ValueError(f"{name}: expected an aligned workspace of {needed} bytes from XLA, got {available}")
+        return program, len(signatures) + len(allocations)
+
+
+def _view(signature: Signature) -> View:
+    name, shape, strides, dtype, _, misalignment = signature
+    return View(name, shape, dtype, strides, misalignment)
