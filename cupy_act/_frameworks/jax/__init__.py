@@ -42,7 +42,7 @@ def _jitted(call: str) -> Callable[[Arrays], Arrays]:
 
 
 def _register_pytrees() -> None:
-    for container in vars(results).values():
+    for container in results.CONTAINERS:
         if isinstance(container, type) and dataclasses.is_dataclass(container):
             jax.tree_util.register_dataclass(container)  # which reads the fields' "static" metadata
 

@@ -99,18 +99,22 @@ def placed(array: Any, shape: Shape, sharding: NamedSharding | None) -> Any:
     """`sharding` is for an explicit mesh."""
     if array.shape != shape:
         return jax.lax.reshape(array, shape, out_sharding=sharding)
-    return array if sharding is None else jax.sharding.reshard(array, sharding)
+    if sharding is None or jax.typeof(array).sharding == sharding:
+        return array
+    return jax.sharding.reshard(array, sharding)
 
 
 def call_sharded(family: Family, arrays: Arrays) -> Arrays:
     """For fitted arrays."""
     mesh = _mesh_of(arrays)
+    is_empty = any(0 in array.shape for array in arrays.values())  # XLA's partitioners can crash on these
     if not mesh.explicit_axes:
-        # custom_partitioning cannot work inside shard_map, nor on axes of size 0.
-        is_whole = mesh.manual_axes or any(0 in array.shape for array in arrays.values())
-        return call_locally(family, arrays) if is_whole else _call_partitioned(family, arrays)
+        # custom_partitioning does not work inside shard_map.
+        return call_locally(family, arrays) if is_empty or mesh.manual_axes else _call_partitioned(family, arrays)
     split = _typed_split(family, arrays, mesh)
     with jax.sharding.use_abstract_mesh(mesh):
+        if is_empty:
+            return jax.sharding.reshard(call_locally(family, arrays), split.result_shardings())
         if mesh.auto_axes and not mesh.manual_axes:
             call = jax.sharding.auto_axes(lambda a: call_sharded(family, a), out_sharding=split.result_shardings())
             return call(arrays)
@@ -118,7 +122,8 @@ def call_sharded(family: Family, arrays: Arrays) -> Arrays:
             lambda shards: split.call_on_shards(fitted(family, shards)),
             in_specs=({name: split.spec(name) for name in arrays},),
             out_specs={name: sharding.spec for name, sharding in split.result_shardings().items()},
-            axis_names=frozenset(mesh.explicit_axes),
+            # The default is every axis but those that an enclosing vmap has taken.
+            axis_names=frozenset(mesh.explicit_axes if mesh.manual_axes else ()),
         )(arrays)
 
 
@@ -130,7 +135,14 @@ def _call_partitioned(family: Family, arrays: Arrays) -> Arrays:
 
     def partition(mesh: Any, operands: tuple[Arrays], _: Any) -> tuple[Any, ...]:
         split = split_of(mesh, operands)
-        return mesh, split.call_on_shards, split.result_shardings(), ({n: split.sharding(n) for n in operands[0]},)
+
+        def on_shards(shards: Arrays) -> Arrays:
+            # XLA asks while the caller's mesh is set, whose explicit axes would put constraints inside the sums.
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh.update_axis_types(manual)):
+                return split.call_on_shards(shards)
+
+        manual = dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Manual)
+        return mesh, on_shards, split.result_shardings(), ({n: split.sharding(n) for n in operands[0]},)
 
     call = custom_partitioning(lambda whole: call_locally(family, whole))
     call.def_partition(

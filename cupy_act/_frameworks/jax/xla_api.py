@@ -135,7 +135,7 @@ _callbacks = []  # XLA keeps bare pointers to them
 
 
 def register(target: str, platform: str, execute: Callable[[Frame], None], *, capturable: bool = False) -> None:
-    """`capturable`: all that `execute` does is launch kernels on the frame's stream, so XLA may record and replay it."""
+    """`capturable`: `execute` only launches kernels on the frame's stream, so XLA may record and replay it."""
 
     def handle(address: int) -> int | None:
         frame = Frame.from_address(address)
