@@ -1,0 +1,153 @@
+"""The processes of the DTensor test: four ranks that talk through gloo, and run every check in step."""
+
+import datetime
+import multiprocessing
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import cupy_act as ca
+from tests.frameworks.torch_support import assert_right, example, gradients, present, upload
+from tests.support.cases import BF16, F32, SILU, SWIGLU, inputs
+
+RANKS = 4
+WHOLE, FIRST, SECOND = Replicate(), Shard(0), Shard(1)
+
+
+def layout(matrix, bias, per_row):
+    return dict.fromkeys(("x", "up", "dy"), matrix) | {
+        **dict.fromkeys(("bias", "up_bias"), bias),
+        **dict.fromkeys(("row_scale", "row_mask"), per_row),
+    }
+
+
+ROWS = layout([FIRST], [WHOLE], [FIRST])
+COLUMNS = layout([SECOND], [FIRST], [WHOLE])
+BOTH = layout([FIRST, SECOND], [WHOLE, FIRST], [FIRST, WHOLE])
+
+
+def distribute(arrays, meshes, placements):
+    given, dy = upload(arrays, "cpu")
+    mesh = meshes[len(placements["x"])]
+    given = {name: distribute_tensor(t, mesh, placements[name], src_data_rank=None) for name, t in given.items()}
+    return given, distribute_tensor(dy, mesh, placements["dy"], src_data_rank=None)
+
+
+def through_autograd(op, given, dy):
+    y = op(**given)
+    return {"y": y, **gradients(y, given, dy)}
+
+
+def explicitly(op, given, dy):
+    with torch.no_grad():
+        return present(op.backward(dy, **given, return_output=True))
+
+
+def compiled(op, given, dy):
+    torch.compiler.reset()
+    return through_autograd(torch.compile(lambda **t: op(**t), fullgraph=True, backend="aot_eager"), given, dy)
+
+
+def check(meshes, arrays, placements, *, run=through_autograd, subject=SWIGLU, local=True, **options):
+    """Right results; and with `local`, nothing but sums crosses ranks and the large results stay sharded."""
+    given, dy = distribute(arrays, meshes, placements)
+    op = subject.op.with_options(**options)
+    if run is compiled:  # Dynamo does not trace under a dispatch mode, but the profiler sees collectives too.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results = run(op, given, dy)
+        collectives = {event.name for event in profile.events() if event.name.startswith("gloo:")}
+    else:
+        with CommDebugMode() as mode:
+            results = run(op, given, dy)
+        collectives = set(map(str, mode.get_comm_counts()))
+    assert_right({name: result.full_tensor() for name, result in results.items()}, arrays, subject, **options)
+    if local:
+        assert all("all_reduce" in name or "allreduce" in name for name in collectives), collectives
+        for name in results.keys() & {"y", "x", "up"}:
+            assert list(results[name].placements) == placements["x"], name
+
+
+def check_forward_is_silent(meshes):
+    given, _ = distribute(example((8,), separate=True), meshes, BOTH)
+    with CommDebugMode() as mode:
+        ca.swiglu(**given)
+    assert mode.get_total_counts() == 0
+
+
+def check_partial_input(meshes):
+    """The activation of a sum is no sum of activations."""
+    arrays = example((8,))
+    given, _ = distribute(arrays, meshes, layout([WHOLE], [WHOLE], [WHOLE]))
+    part = given["x"].detach().to_local() * (0.5, 0.5, 0, 0)[dist.get_rank()]
+    y = ca.swiglu(**given | {"x": DTensor.from_local(part, meshes[1], [Partial()])})
+    assert_right({"y": y.full_tensor()}, arrays)
+
+
+def checks():
+    def case(*arguments, **keywords):
+        return lambda meshes: check(meshes, *arguments, **keywords)
+
+    separate = partial(example, separate=True, up_bias=F32)
+    # Rounding each rank's sum to bfloat16 before adding them would miss the reference in many of these columns.
+    rounded = inputs(SWIGLU, (64, 64), BF16, separate=True, bias=BF16, up_bias=BF16, scale=BF16)
+    one_scale = example((8,)) | {"row_scale": example()["row_scale"][:1].reshape(())}
+    return {
+        "rows": case(example((8,), mask=bool), ROWS, limit=1.5),
+        "uneven rows": case(example((7,)), ROWS),
+        "a rank without rows": case(example((3,)), ROWS),
+        "the middle axis": case(example((2, 8)), layout([SECOND], [WHOLE], [SECOND])),
+        "rows, with a replicated scale": case(example((8,)), ROWS | {"row_scale": [WHOLE]}, local=False),
+        "rows, with one scale": case(one_scale, ROWS | {"row_scale": [WHOLE]}),
+        "rows, with a flat scale": case(
+            example((6, 2)) | {"row_scale": example((12,))["row_scale"]}, ROWS, local=False
+        ),
+        "columns": case(separate((8,)), COLUMNS),
+        "uneven columns": case(inputs(SWIGLU, (8, 15), separate=True, bias=F32, scale=F32), COLUMNS),
+        "columns of a unary op": case(inputs(SILU, (8, 16), bias=F32, scale=F32), COLUMNS, subject=SILU),
+        "rows and columns": case(separate((8,)), BOTH),
+        "forward needs no collective": check_forward_is_silent,
+        "the explicit backward": case(separate((8,)), BOTH, run=explicitly),
+        "a packed last axis": case(example((8,)), COLUMNS, local=False),
+        "an interleaved last axis": case(example((8,)), COLUMNS, local=False, interleave=8),
+        "a partial input": check_partial_input,
+        "dbias is rounded once": case(rounded, ROWS),
+        "dscale is rounded once": case(rounded, COLUMNS),
+        "compiled": case(rounded, BOTH, run=compiled),
+        "compiled, uneven rows": case(example((7,)), ROWS, run=compiled, limit=1.5),
+    }
+
+
+def work(rank, folder):
+    torch.set_num_threads(1)
+    store = dist.FileStore(f"{folder}/store", RANKS)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=datetime.timedelta(seconds=60))
+    meshes = {1: init_device_mesh("cpu", (RANKS,)), 2: init_device_mesh("cpu", (2, 2))}
+    with Path(f"{folder}/{rank}.log").open("w", buffering=1) as log:
+        for name, run in checks().items():
+            try:
+                run(meshes)
+            except Exception:
+                print(f"FAILED {name}\n{traceback.format_exc()}", file=log)
+            else:
+                print(f"passed {name}", file=log)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def main(folder):
+    # Forked, so that the ranks share these slow imports. This process has started no thread yet.
+    import torch._dynamo.backends.debugging  # noqa: F401
+
+    ranks = [multiprocessing.get_context("fork").Process(target=work, args=(rank, folder)) for rank in range(RANKS)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(any(process.exitcode for process in ranks))
