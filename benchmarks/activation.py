@@ -1,7 +1,7 @@
 """One call of an activation op: its inputs, its traffic, its check, and cupy_act as its contender."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -107,11 +107,19 @@ def ours(bench: Bench, call: Call) -> Contender:
         arrays = call.arrays(bench)
         return Trial(call.bind(arrays), partial(call.check, arrays))
 
-    return Contender(OURS, prepare, compile_seconds=0.25, compile_key=call)
+    def preload() -> None:
+        # Makes the context, imports CuPy, and loads the kernels that the checks run.
+        tiny = replace(call, shape=(8, 64))
+        arrays = tiny.arrays(bench)
+        tiny.check(arrays, tiny.bind(arrays)())
+
+    return Contender(OURS, prepare, compile_seconds=0.25, compile_key=call, preload=preload)
 
 
 def timed_case(
     bench: Bench, call: Call, targets: tuple[Target, ...], peers: tuple[Contender, ...] = (), prefix: str = ""
 ) -> Case:
     measure = partial(bench.device_time, traffic=call.traffic)
-    return Case(prefix + call.name, ours(bench, call), measure, peers, targets, traffic=call.traffic)
+    return Case(
+        prefix + call.name, ours(bench, call), measure, peers, targets, traffic=call.traffic, rounds=bench.rounds
+    )

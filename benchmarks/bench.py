@@ -3,21 +3,33 @@
 import math
 import zlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from .measure import GraphTimer, gpu_extra_megabytes, host_extra_megabytes, wall_microseconds
+from .harness import ROUNDS
+from .measure import (
+    GraphTimer,
+    gpu_extra_megabytes,
+    gpu_kept_megabytes,
+    host_extra_megabytes,
+    host_microseconds,
+    kernel_microseconds,
+    wall_microseconds,
+)
 
 # Below this traffic a kernel takes a few microseconds, and a graph needs many of them to hide its own launch.
 SMALL_TRAFFIC = 32 << 20
+# Each of the three arrays of the `add` that sets the limit. With less, its launch and its tail lower the figure.
+LIMIT_BYTES = 3 << 29
 
 
 class Bench:
     def __init__(self, smoke: bool) -> None:
         self.smoke = smoke
         self.device = "cpu" if smoke else "cuda"
+        self.rounds = 1 if smoke else ROUNDS
         self._pools: dict[tuple[str, torch.dtype, str], torch.Tensor] = {}
 
     def size(self, rows: int, width: int) -> tuple[int, int]:
@@ -43,6 +55,19 @@ class Bench:
             return self.wall_time(run)
         return self._timer.microseconds(run, calls=200 if traffic < SMALL_TRAFFIC else None)
 
+    def kernel_time(self, run: Callable[[], Any]) -> float:
+        """Microseconds of GPU time per call, for calls that a graph cannot capture."""
+        return self.wall_time(run) if self.smoke else kernel_microseconds(run)
+
+    def host_time(self, run: Callable[[], Any], calls: int) -> float:
+        """Microseconds that a call takes of the host."""
+        self.synchronize()
+        return host_microseconds(run, calls)
+
+    def synchronize(self) -> None:
+        if not self.smoke:
+            torch.cuda.synchronize()
+
     def wall_time(self, run: Callable[[], Any]) -> float:
         """Microseconds of wall-clock time per call."""
         return wall_microseconds(run, *((0.0, 1) if self.smoke else (0.05, 5)))
@@ -51,11 +76,17 @@ class Bench:
         """Megabytes that a call takes beyond its results."""
         return host_extra_megabytes(run) if self.smoke else gpu_extra_megabytes(run)
 
+    def kept_memory(self, run: Callable[[], Any]) -> float:
+        """Megabytes that a call's results keep alive beside themselves."""
+        return host_extra_megabytes(run) if self.smoke else gpu_kept_megabytes(run)
+
     def measure_bandwidth(self) -> float:
-        """Bytes a second of a large `add`: the limit. The best of three timings, as the first wakes the clocks."""
-        shape = self.size(1 << 14, 1 << 14)
-        a, b = (self.random(role, shape, torch.float32) for role in ("x", "dy"))
-        out = torch.empty_like(a)
-        traffic = 3 * a.nbytes
-        best = min(self.device_time(lambda: torch.add(a, b, out=out), traffic) for _ in range(3))
-        return traffic / best * 1e6
+        """Bytes a second of a large `add`, in its faster dtype and its best round: the limit."""
+        size = 1024 if self.smoke else LIMIT_BYTES
+        buffers = [torch.empty(size, dtype=torch.uint8, device=self.device) for _ in range(3)]
+        times = []
+        for dtype in (torch.bfloat16, torch.float32):
+            a, b, out = (buffer.view(dtype) for buffer in buffers)
+            add = partial(torch.add, a.normal_(), b.normal_(), out=out)
+            times += [self.device_time(add, 3 * size) for _ in range(self.rounds)]
+        return 3 * size / min(times) * 1e6

@@ -28,6 +28,9 @@ def main(folder: str, framework: str) -> None:
         "backward": lambda: backward(row_scale=scale),
         "backward_bias": lambda: backward(row_scale=scale, bias=bias),
     }
+    synchronize()
+    print("ready", flush=True)
+    sys.stdin.read()  # The suite closes it when it is this process's turn.
     outputs = {}
     for label, call in calls.items():
         synchronize()

@@ -1,10 +1,15 @@
 """What a benchmark is: a case has contenders, one way to measure them, and targets."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 OURS = "cupy_act"
+# A card at its power limit runs 15% slower for some tens of milliseconds. Rounds that lie apart are not all hit.
+ROUNDS = 3
+PAUSE_SECONDS = 0.015
 
 
 @dataclass(frozen=True)
@@ -60,21 +65,42 @@ class Case:
     unit: str = "us"
     traffic: int | None = None  # The least bytes moved, for a case in microseconds that memory bounds.
     needs_gpu: bool = True
+    rounds: int = 1  # The contenders take turns, and each one's best round counts.
 
 
-def run_contender(case: Case, contender: Contender) -> dict[str, Any]:
-    try:
-        trial = contender.prepare()
-        trial.check(trial.run())
-        return {"status": "ok", "value": case.measure(trial.run)}
-    except Exception as error:  # One contender's trouble must not cost the rest of the run.
-        status = "not installed" if isinstance(error, ModuleNotFoundError) else "failed"
-        return {"status": status, "error": f"{type(error).__name__}: {error}"}
+def _checked(contender: Contender) -> Trial:
+    trial = contender.prepare()
+    trial.check(trial.run())
+    return trial
+
+
+def run_contenders(case: Case) -> dict[str, dict[str, Any]]:
+    contenders = (case.ours, *case.peers)
+    results: dict[str, dict[str, Any]] = {contender.name: {"status": "ok", "rounds": []} for contender in contenders}
+
+    def attempt(name: str, step: Callable[[], Any]) -> Any:
+        try:
+            return step()
+        except Exception as error:  # One contender's trouble must not cost the rest of the run.
+            status = "not installed" if isinstance(error, ModuleNotFoundError) else "failed"
+            results[name] = {"status": status, "error": f"{type(error).__name__}: {error}"}
+
+    trials = {contender.name: attempt(contender.name, partial(_checked, contender)) for contender in contenders}
+    for index in range(case.rounds):
+        if index and not case.peers:
+            time.sleep(PAUSE_SECONDS)
+        for name in list(trials)[:: -1 if index % 2 else 1]:  # Nobody is always first.
+            if results[name]["status"] == "ok":
+                value = attempt(name, partial(case.measure, trials[name].run))
+                if value is not None:
+                    results[name]["rounds"].append(value)
+                    results[name]["value"] = min(results[name]["rounds"])
+    return results
 
 
 def run_case(case: Case, bandwidth: float | None) -> dict[str, Any]:
     """Check and measure every contender, and judge the targets. `bandwidth` is in bytes a second."""
-    results = {contender.name: run_contender(case, contender) for contender in (case.ours, *case.peers)}
+    results = run_contenders(case)
     values = {name: result["value"] for name, result in results.items() if result["status"] == "ok"}
     value = values.pop(case.ours.name, None)
     fastest = min(values, key=values.__getitem__, default=None)

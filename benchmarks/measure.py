@@ -6,13 +6,14 @@ import statistics
 import sys
 import time
 import tracemalloc
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 GRAPH_MICROSECONDS = 2_000  # Long enough that the gap between two replays is lost in it.
-TIMING_MICROSECONDS = 18_000
+TIMING_MICROSECONDS = 6_000  # Of one round.
 
 
 class GraphTimer:
@@ -54,7 +55,7 @@ class GraphTimer:
             self._start_afresh()  # A broken capture can leave the pool recording.
             raise
         (once,) = _event_times(graph.replay, 1)
-        replays = min(max(round(TIMING_MICROSECONDS / once), 5), 31)
+        replays = min(max(round(TIMING_MICROSECONDS / once), 3), 11)
         return statistics.median(_event_times(graph.replay, replays)) / calls
 
 
@@ -66,6 +67,32 @@ def _event_times(run: Callable[[], Any], repeats: int) -> list[float]:
         event.record()
     torch.cuda.synchronize()
     return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)]
+
+
+def kernel_microseconds(run: Callable[[], Any], calls: int = 8) -> float:
+    """The time of all that a call runs on the GPU, copies included, whichever framework or stream runs it."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            run()
+            torch.cuda.synchronize()  # JAX's contenders have to wait, so all do.
+    times = defaultdict(list)
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
+            times[event.name].append(event.time_range.elapsed_us())
+    # Counted by kernel, as the profiler can lose a record at either end of its window.
+    total = sum(statistics.fmean(each) * round(len(each) / calls) for each in times.values())
+    if not total:
+        raise RuntimeError("the profiler saw no kernel; does CUPTI work here?")
+    return total
+
+
+def host_microseconds(run: Callable[[], Any], calls: int) -> float:
+    """The mean time until a call returns. The calls must be too few and too small to fill the GPU's queue."""
+    start = time.perf_counter()
+    for _ in itertools.repeat(None, calls):
+        run()
+    return (time.perf_counter() - start) / calls * 1e6
 
 
 def wall_microseconds(run: Callable[[], Any], seconds: float, min_calls: int) -> float:
@@ -100,6 +127,13 @@ def gpu_extra_megabytes(run: Callable[[], dict[str, Any]]) -> float:
     torch.cuda.synchronize()
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] + _cupy_pool_bytes()
     return (peak - before - _nbytes(results)) / 1e6
+
+
+def gpu_kept_megabytes(run: Callable[[], dict[str, Any]]) -> float:
+    """What stays allocated for as long as a call's results live, less those results."""
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = run()
+    return (torch.cuda.memory_stats()["requested_bytes.all.current"] - before - _nbytes(results)) / 1e6
 
 
 def host_extra_megabytes(run: Callable[[], dict[str, Any]]) -> float:

@@ -85,7 +85,7 @@ def _peer(name: str, bench: Bench, call: Call, bind: Callable[[Arrays], Callable
         arrays = call.arrays(bench)
         return Trial(bind(arrays), partial(call.check, arrays, peer=True))
 
-    return Contender(name, prepare, compile_key=call, **warmup)
+    return Contender(name, prepare, **{"compile_key": call} | warmup)
 
 
 def _packed(call: Call) -> Call:
@@ -105,10 +105,16 @@ def torch_compile(bench: Bench, call: Call) -> Contender:
         arrays = {name: array.detach() for name, array in arrays.items()}
         return partial(compiled(formula, bench.smoke), **arrays, limit=call.limit)
 
+    return _peer("torch.compile", bench, _packed(call), bind, **compiler_warmup(bench, _packed(call)))
+
+
+def compiler_warmup(bench: Bench, key: Any) -> dict[str, Any]:
+    """The fields of a `Contender` that calls torch.compile."""
+
     def preload() -> None:
         compiled(_double, bench.smoke)(torch.ones(8, device=bench.device))
 
-    return _peer("torch.compile", bench, _packed(call), bind, compile_seconds=4.0, preload=preload)
+    return {"compile_seconds": 4.0, "compile_key": key, "preload": preload}
 
 
 def _double(x):

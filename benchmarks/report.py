@@ -13,7 +13,7 @@ from .harness import OURS
 
 Record = dict[str, Any]
 
-PACKAGES = ("numpy", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton", "liger-kernel", "megatron-core")
+PACKAGES = ("numpy", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton", "liger-kernel", "megatron-core", "jax")
 
 
 def describe_machine(on_gpu: bool, smoke: bool, bandwidth: float | None) -> dict[str, Any]:

@@ -1,12 +1,10 @@
 """Fills the compilers' disk caches from several processes, all of which end before any timing starts."""
 
 import contextlib
+import multiprocessing
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -14,8 +12,7 @@ from .bench import Bench
 from .harness import Case, Contender
 
 WORKER_BYTES = 4 << 30
-CONTEXT_BYTES = 1 << 30
-SECONDS_WORTH_A_WORKER = 4
+SECONDS_WORTH_A_WORKER = 2
 TIMEOUT_SECONDS = 120
 
 
@@ -39,6 +36,10 @@ def share(cases: list[Case], index: int, workers: int) -> list[Contender]:
 
 
 def work(bench: Bench, cases: list[Case], index: int, workers: int) -> None:
+    with open(os.devnull, "w") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
+    torch.set_num_threads(1)
     if not bench.smoke:
         memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         torch.cuda.set_per_process_memory_fraction(min(WORKER_BYTES / memory, 1.0))
@@ -49,36 +50,28 @@ def work(bench: Bench, cases: list[Case], index: int, workers: int) -> None:
         torch.cuda.synchronize()
 
 
-def run(bench: Bench, cases: list[Case], jobs: int, argv: list[str], progress: Callable[[str], None]) -> None:
+def run(bench: Bench, cases: list[Case], jobs: int, progress: Callable[[str], None]) -> None:
+    """The workers are forked, to spare each the import of PyTorch. So this process must not have used CUDA yet."""
     contenders = _to_compile(cases)
     jobs = min(jobs, int(sum(contender.compile_seconds for contender in contenders) / SECONDS_WORTH_A_WORKER))
-    if jobs > 0 and not bench.smoke:
-        jobs = min(jobs, torch.cuda.mem_get_info()[0] // (WORKER_BYTES + CONTEXT_BYTES))
     if jobs < 1:
         return
     progress(f"compiling {len(contenders)} calls in {jobs} processes")
     deadline = time.monotonic() + TIMEOUT_SECONDS
-    workers = [
-        subprocess.Popen(
-            [sys.executable, "-m", __package__, *argv, "--worker", str(index), str(jobs)],
-            cwd=Path(__file__).parent.parent,
-            env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-        for index in range(jobs)
-    ]
+    fork = multiprocessing.get_context("fork")
+    workers = [fork.Process(target=work, args=(bench, cases, index, jobs)) for index in range(jobs)]
+    for worker in workers:
+        worker.start()
     try:
-        for name, preload in {contender.name: contender.preload for contender in contenders}.items():
-            if preload:
-                with contextlib.suppress(Exception):  # As in `work`.
-                    preload()
-                    progress(f"loaded {name}")
+        slow = (each for case in cases for each in (case.ours, *case.peers) if each.preload)
+        for contender in {(each.name, each.compile_seconds): each for each in slow}.values():
+            with contextlib.suppress(Exception):  # As in `work`.
+                contender.preload()
+                progress(f"loaded {contender.name}")
         for worker in workers:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.wait(max(deadline - time.monotonic(), 0))
+            worker.join(max(deadline - time.monotonic(), 0))
     finally:
         for worker in workers:
             worker.kill()
-            worker.wait()
-    progress(f"{sum(worker.returncode == 0 for worker in workers)} of {jobs} processes finished their share")
+            worker.join()
+    progress(f"{sum(worker.exitcode == 0 for worker in workers)} of {jobs} processes finished their share")

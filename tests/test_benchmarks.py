@@ -112,6 +112,27 @@ def test_verdicts(target, rivals, verdict):
     assert run_case(case, bandwidth=1e9)["verdict"] == verdict
 
 
+def test_contenders_take_turns_and_their_best_rounds_count():
+    order, times = [], iter([5, 9, 7, 3, 4, 8])
+    case = Case("suite/case", constant(OURS, "a"), lambda run: order.append(run()) or next(times), rounds=3)
+    record = run_case(replace(case, peers=(constant("peer", "b"),)), bandwidth=None)
+    assert "".join(order) == "abbaab"
+    assert (record["value"], record["contenders"]["peer"]["value"]) == (3, 7)
+
+
+def test_a_quick_run_leaves_out_the_slow_peers():
+    names = {peer.name for case in cli.select(cli.parse(["--quick"]), BENCH) for peer in case.peers}
+    assert "liger" in names
+    assert names.isdisjoint(cli.SLOW_PEERS)
+
+
+def test_the_changing_row_count_never_repeats(monkeypatch, tmp_path):
+    seen, swiglu = [], ca.swiglu
+    monkeypatch.setattr(ca, "swiglu", lambda x, **rest: seen.append(len(x)) or swiglu(x, **rest))
+    assert cli.main(["host", "--smoke", "--no-peers", "--only", "new_rows$", "--out", str(tmp_path)]) == 0
+    assert len(seen) == len(set(seen)) > 2
+
+
 def test_an_interrupted_run_leaves_its_results(monkeypatch, tmp_path):
     def interrupt(run):
         raise KeyboardInterrupt

@@ -1,5 +1,7 @@
 """The first call of a specialisation in a new process: with an empty cache, then from the disk cache."""
 
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -24,27 +26,38 @@ CALLS = {
 MILLISECONDS = {"empty_cache": 1000, "disk_cache": 50}
 
 
+def _until_ready(process: subprocess.Popen[str]) -> str:
+    return "".join(itertools.takewhile(lambda line: line != "ready\n", process.stdout))
+
+
 def _first_calls(bench: Bench) -> tuple[Arrays, dict[str, Arrays]]:
     """The inputs, and for each state of the cache what a new process computed from them and how long it took."""
     inputs = {name: array.clone() for name, array in CALLS["backward_bias"].arrays(bench, "cpu").items()}
     outputs = {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         np.savez(f"{folder}/inputs.npz", **{name: array.float().numpy() for name, array in inputs.items()})
         # The driver keeps a cache of NVRTC's output too.
         caches = {"CUPY_CACHE_DIR": f"{folder}/cupy", "CUDA_CACHE_PATH": f"{folder}/driver"}
+        # Both start at once, as imports take far longer than the calls, and then take turns.
+        processes = {}
         for state in MILLISECONDS:
-            process = subprocess.run(
+            process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.first_call", folder, "numpy" if bench.smoke else "cupy"],
                 cwd=Path(__file__).parents[2],
                 env=os.environ | caches,
-                capture_output=True,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
                 text=True,
-                timeout=120,
-                check=False,
             )
+            processes[state] = stack.enter_context(process)
+            stack.callback(process.kill)
+        before = {state: _until_ready(process) for state, process in processes.items()}
+        for state, process in processes.items():
+            printed = before[state] + process.communicate(timeout=120)[0]
             if process.returncode:
-                last_line = process.stderr.strip().rpartition("\n")[2]
-                raise RuntimeError(f"the new process exited with {process.returncode}: {last_line}\n{process.stderr}")
+                last_line = printed.strip().rpartition("\n")[2]
+                raise RuntimeError(f"the new process exited with {process.returncode}: {last_line}\n{printed}")
             with np.load(f"{folder}/outputs.npz") as saved:
                 outputs[state] = dict(saved)
     return inputs, outputs
