@@ -1,0 +1,59 @@
+"""`activation_from_config` on plain objects: the fields and errors that not every megatron-core can show."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+import cupy_act as ca
+from cupy_act.compat.megatron import activation_from_config
+
+SHORT = {
+    "gated": "gated_linear_unit",
+    "fused": "bias_activation_fusion",
+    "clamp": "activation_func_clamp_value",
+    "offset": "glu_linear_offset",
+    "interleave": "moe_mlp_glu_interleave_size",
+    "soft_clamp": "activation_func_tanh_clamp_scale",
+}
+
+
+def op_for(name, **fields):
+    function = SimpleNamespace(__name__=name)
+    return activation_from_config(SimpleNamespace(activation_func=function, **{SHORT[k]: v for k, v in fields.items()}))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "op"),
+    [
+        ("gelu", {}, ca.gelu),
+        ("silu", dict.fromkeys(SHORT) | {"gated": True}, ca.swiglu),
+        ("silu", {"clamp": 3.0, "offset": 1.0, "interleave": 32}, ca.silu),
+        ("unfused_fast_gelu", {"gated": True}, ca.geglu_tanh),
+        ("silu", {"gated": True, "interleave": 32}, ca.swiglu.with_options(interleave=32)),
+        ("silu", {"gated": True, "fused": True, "clamp": 10}, ca.swiglu.with_options(limit=10)),
+        ("silu", {"gated": True, "fused": True, "clamp": 0.0}, ca.swiglu),
+        ("quick_gelu", {"gated": True, "fused": True}, ca.quick_geglu),
+    ],
+    ids=str,
+)
+def test_the_op_for_a_config(name, fields, op):
+    assert op_for(name, **fields) == op
+
+
+@pytest.mark.parametrize("name", ["elu", "<lambda>", "glu", "swiglu", "linear"])
+def test_an_unknown_function_raises(name):
+    with pytest.raises(ValueError, match=f"activation_from_config: activation_func must be .*silu.*; got '{name}'"):
+        op_for(name, gated=True)
+
+
+@pytest.mark.parametrize("fields", [{}, {"activation_func": partial(max, 0)}], ids=["missing", "partial"])
+def test_a_function_without_a_name_raises(fields):
+    with pytest.raises(ValueError, match=r"activation_func must be .*; got (None|functools\.partial)"):
+        activation_from_config(SimpleNamespace(**fields))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_tanh_clamp_raises(gated):
+    with pytest.raises(ValueError, match=r"activation_func_tanh_clamp_scale must be None, got 4\.0"):
+        op_for("silu", gated=gated, soft_clamp=4.0)
