@@ -24,11 +24,15 @@ from ._ops.builtin import (
     swiglu_oai,
     tanh,
 )
+from ._ops.fp8 import FP8, MXFP8, Quantized
 from ._ops.op import Op
 
 __all__ = [
+    "FP8",
+    "MXFP8",
     "Grads",
     "Op",
+    "Quantized",
     "geglu",
     "geglu_tanh",
     "gelu",
@@ -53,5 +57,5 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must outlive any move of the private ones.
-for _public in (Grads, Op):
+for _public in (FP8, MXFP8, Grads, Op, Quantized):
     _public.__module__ = __name__

@@ -26,6 +26,9 @@ template <int Bytes> DEVICE void store_bits(char* to, const Bits<Bytes>& bits) {
   else asm volatile("st.global.u8 [%0], %1;" ::"l"(to), "r"(w[0]));
 }
 
+// An atomic maximum, whose result does not depend on the order.
+DEVICE void raise_to(char* word, u32 value) { asm volatile("red.global.max.u32 [%0], %1;" ::"l"(word), "r"(value)); }
+
 // The plan states the size; every kernel has this one block of shared memory.
 template <class T> DEVICE T* shared_memory() {
   extern __shared__ __align__(16) char shared_bytes[];
@@ -77,6 +80,27 @@ DEVICE float nan_min(float a, float b) {
 DEVICE float nan_max(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 890
+#define HAS_FLOAT8_INSTRUCTIONS
+DEVICE u16 pack_e4m3(float low, float high) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+DEVICE u16 pack_e5m2(float low, float high) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+DEVICE float e4m3_to_float(u16 pair, int which) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return half_to_float(u16(halves >> 16 * which));
 }
 #endif
 

@@ -1,6 +1,6 @@
 // Storage types, and their conversions to and from the type that arithmetic is done in.
 #pragma once
-#include "common/hardware.cuh"
+#include "common/float8.cuh"
 
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
@@ -28,6 +28,8 @@ template <class T, class Math, int Bytes> DEVICE Math decode(const Bits<Bytes>& 
   const u32* word = bits.word;
   if constexpr (same<T, bf16>) return bits_float(i % 2 ? word[i / 2] & 0xffff0000 : word[i / 2] << 16);
   else if constexpr (same<T, f16>) return half_to_float(u16(word[i / 2] >> i % 2 * 16));
+  else if constexpr (same<T, e4m3>) return e4m3_to_float(u16(word[i / 4] >> i / 2 % 2 * 16), i % 2);
+  else if constexpr (same<T, e5m2>) return half_to_float(u16(word[i / 4] >> i % 4 * 8 << 8));
   else if constexpr (same<T, float>) return bits_float(word[i]);
   else if constexpr (same<T, double>) return Math(bits_double(u64(word[2 * i + 1]) << 32 | word[2 * i]));
   else if constexpr (sizeof(T) == 8) return Math(T(u64(word[2 * i + 1]) << 32 | word[2 * i]));
@@ -44,10 +46,15 @@ template <class T, int N, class Math> DEVICE Bits<N * sizeof(T)> encode(const Ma
       bits.word[2 * i + 1] = u32(both >> 32);
     } else if constexpr (same<T, float>) {
       bits.word[i] = float_bits(float(values[i]));
-    } else if constexpr (same<T, f16> || same<T, bf16>) {
+    } else if constexpr (same<T, f16> || same<T, bf16> || is_float8<T>) {
       if (i % 2) continue;
       float low = before_narrowing(values[i]), high = N > 1 ? before_narrowing(values[i + (N > 1)]) : 0.0f;
-      bits.word[i / 2] = same<T, f16> ? pack_halves(low, high) : pack_bfloats(low, high);
+      if constexpr (is_float8<T>) {
+        u32 pair = same<T, e4m3> ? pack_e4m3(low, high) : pack_e5m2(low, high);
+        bits.word[i / 4] = i % 4 ? bits.word[i / 4] | pair << 16 : pair;
+      } else {
+        bits.word[i / 2] = same<T, f16> ? pack_halves(low, high) : pack_bfloats(low, high);
+      }
     } else {
       static_assert(N == 1, "integers are stored one at a time");
       bits.word[0] = u32(values[0]);

@@ -45,6 +45,12 @@ class View(NamedTuple):
     def reshaped(self, shape: Shape, strides: Shape) -> "View":
         return View(self.name, shape, self.dtype, strides, self.misalignment, self.offset)
 
+    def with_columns(self) -> "View":
+        """With at least one axis. A single column's stride means nothing, and must not count as strided."""
+        if self.shape and self.shape[-1] > 1:
+            return self
+        return self.reshaped(self.shape or (1,), (*self.strides[:-1], self.itemsize))
+
     def from_column(self, column: int) -> "View":
         return self._replace(offset=self.offset + column * self.strides[-1])
 

@@ -40,3 +40,9 @@ def rounded_once(values: Array, dtype: np.dtype[Any]) -> Array:
     nearest = values.astype(np.float32)
     to_odd = (nearest.view(np.uint32) - (np.abs(nearest) > np.abs(values))) | np.uint32(1)
     return np.where((nearest == values) | np.isnan(values), nearest, to_odd.view(np.float32))
+
+
+def to_float8(values: Array, dtype: str) -> Array:
+    """Rounds to nearest even and saturates, where ml_dtypes would overflow to NaN or infinity."""
+    largest = float(ml_dtypes.finfo(NUMPY[dtype]).max)
+    return rounded_once(np.clip(values, -largest, largest), NUMPY[dtype]).astype(NUMPY[dtype])

@@ -65,6 +65,10 @@ class Family(ABC):
         """The keys of `outputs`, from the inputs' names alone."""
         return ("y",)
 
+    def takes_integers(self, name: str, dtype: str) -> bool:
+        """If not, NumPy's integers become float64 there."""
+        return name in self.integer_inputs
+
     def check_counts(self, name: str, values: Array, inputs: Specs) -> None:
         """Raise for bad values in one of `counts`. Called only when they are on the host."""
         raise NotImplementedError

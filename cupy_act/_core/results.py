@@ -1,9 +1,19 @@
 """The containers that results come back in."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T", bound=type)
+
+CONTAINERS: list[type] = []  # dataclasses of arrays, and of fields whose metadata says "static"
 
 
+def container(cls: T) -> T:
+    CONTAINERS.append(cls)
+    return cls
+
+
+@container
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Grads:
     """The gradients of a backward call, under their arrays' names, and the output `y`. Each is None where absent.

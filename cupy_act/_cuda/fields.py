@@ -17,6 +17,8 @@ C_TYPES = {
     "bfloat16": "bf16",
     "float32": "float",
     "float64": "double",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
     "bool": "u8",
     "int8": "u8",  # the small integers are only ever masks, where the sign means nothing
     "int16": "u16",

@@ -1,12 +1,14 @@
 """Rules that cut rows and columns into blocks: the host's half of common/tile.cuh."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._core.arrays import Shape, View, ceil_div, next_power_of_two, round_up
-from .._core.plan import Target
+from .._core.catalogue import Function
+from .._core.plan import Launch, Target
 from . import fields
+from .fields import Field
 
 WARP = 32
 MAX_THREADS = 1024
@@ -106,12 +108,52 @@ class Tiling(NamedTuple):
             "row_spans_warps": self.row_lanes == WARP < self.across,
         }
 
-    def fields(self) -> dict[str, fields.Field]:
-        return {
+
+class Bands(NamedTuple):
+    """The host's half of common/bands.cuh."""
+
+    field: Field
+    count: Callable[[int], int]  # from the number of rows
+    segments: int = 1  # experts whose bands are summed apart
+    uneven_terms: Field | None = None
+
+
+def even_bands(height: int, live_rows: Field = fields.ABSENT) -> Bands:
+    field = fields.record("EvenBands", [live_rows], fields.integer(height), live_rows)
+    return Bands(field, lambda rows: (rows + height - 1) // height)
+
+
+def launch_tiles(
+    name: str,
+    tiles: Tiling,
+    bands: Bands,
+    outer: Shape,
+    *,
+    types: Mapping[str, str],
+    members: Mapping[str, Field],
+    constants: Mapping[str, bool | int | str] | None = None,
+    functions: Sequence[Function] = (),
+    shared_bytes: int = 0,
+    resident: int = 1024,
+) -> Launch:
+    """A kernel that is built on Tile, with a block for each tile of each band."""
+    kernel, parts = fields.specialise(
+        name,
+        types=types,
+        constants={**tiles.constants(), **(constants or {})},
+        fields={
             "rows": fields.ROW_COUNT,
-            "width": fields.integer(self.columns.width),
-            "tiles": fields.divisor(self.tiles),
-        }
+            "width": fields.integer(tiles.columns.width),
+            "tiles": fields.divisor(tiles.tiles),
+            "bands": bands.field,
+            "outer": fields.outer(outer),
+            **members,
+        },
+        launch_bounds=tiles.launch_bounds(resident // 2 if types.get("Math") == "double" else resident),
+        functions=functions,
+    )
+    count, across = bands.count, tiles.tiles
+    return Launch(kernel, parts, lambda rows: count(rows) * across, (tiles.across, tiles.down), shared_bytes)
 
 
 def index_type(target: Target, *sizes: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import CPU, VECTOR_BYTES, Shape, Spec, View, dense_strides
-from .._core.dtypes import ITEMSIZE, NUMPY, Array
+from .._core.dtypes import ITEMSIZE, NUMPY, Array, name_of
 from .._core.family import Family, family_of
 from .._core.plan import WORKSPACE
 from .._cuda.gpu import Device, gpu
@@ -142,7 +142,7 @@ def host_values(family: Family, name: str, value: Any) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{family.name}: {name} must be an array or a list of numbers: {error}") from error
-    if name in family.integer_inputs:
+    if family.takes_integers(name, name_of(array.dtype)):
         return array.astype(np.int64) if not array.size and not isinstance(value, np.ndarray) else array
     if array.dtype.kind in "iu" or (array.dtype.kind == "b" and not isinstance(value, np.ndarray)):
         return array.astype(NUMPY["float64"])

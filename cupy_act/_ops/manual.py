@@ -16,6 +16,7 @@ row_counts   [E] live rows in each slab of an x of shape [E, T, W]
 out          filled and returned; it may be an input
 out_dtype    of the result; the default is x's
 padding      "keep" leaves the rows of `out` that are not live as they were
+save_input   "e4m3" makes autograd keep x as FP8
 """
 _GATED_ARGUMENTS = """\
 up, up_bias             the linear half and its bias; without `up`, x is [..., 2H] and holds both halves
@@ -52,7 +53,8 @@ def _manual(op: Any) -> str:
         f"    y = row_scale * {formula}\n"
         f"    f(a) = {function_of(recipe.function).formula}\n\n"
         f"{arguments}\n"
-        f"{recipe.name}.backward(dy, <the same arguments>) gives the gradients."
+        f"{recipe.name}.backward(dy, <the same arguments>) gives the gradients,\n"
+        f"{recipe.name}.quantize(<the same arguments>, format=FP8()) gives y as FP8."
     )
 
 

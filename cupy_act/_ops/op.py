@@ -8,6 +8,7 @@ import numpy as np
 from .._core.results import Grads, buffers_of, grads_of
 from .._frameworks import constant, run
 from . import recipe
+from .fp8 import FP8, MXFP8, Quantized, quantized_buffers, scaling_of
 from .manual import InstanceDoc, InstanceSignature, describe
 from .options import Options
 
@@ -103,6 +104,40 @@ class Op:
         _present(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         call = constant(recipe.backward_call, self._text, {"wrt": wrt, "return_output": return_output, **options})
         return grads_of(run(call, arrays, {} if out is None else buffers_of(self.name, out)))
+
+    def quantize(
+        self,
+        x: Any,
+        up: Any = None,
+        *,
+        format: FP8 | MXFP8,
+        quant_scale: Any = None,
+        bias: Any = None,
+        up_bias: Any = None,
+        row_scale: Any = None,
+        row_mask: Any = None,
+        group_sizes: Any = None,
+        row_counts: Any = None,
+        out: Quantized | None = None,
+        **options: Unpack[Options],
+    ) -> Quantized:
+        """The forward call, stored as FP8 in the same pass. It has no gradient.
+
+        `quant_scale`, a number or an array of one value, is the scale to use with `FP8(block="tensor")`.
+        `out=Quantized(data, scale)` gives the buffers.
+        """
+        name, arrays = self.name, {"x": x}
+        settings = {f"format.{key}": value for key, value in scaling_of(name, format).items()}
+        settings.update(options)
+        _present(arrays, settings, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
+        if quant_scale is not None:
+            (settings if isinstance(quant_scale, _NUMBERS) else arrays)["quant_scale"] = quant_scale
+        call = constant(recipe.quantize_call, self._text, settings)
+        results = run(call, arrays, {} if out is None else quantized_buffers(name, out))
+        if out is None:
+            return Quantized(results["data"], results["scale"], amax=results.get("amax"), format=format)
+        out.data, out.scale, out.amax, out.format = results["data"], results["scale"], results.get("amax"), format
+        return out
 
     def with_options(self, **options: Unpack[Options]) -> Self:
         """This op with other defaults, which its forward and backward calls then share."""

@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     gate_first: bool
     out_dtype: Any
     padding: Literal["zero", "keep"]
+    save_input: Literal["e4m3"] | None
 
 
 def _kind_of(value: Any) -> str:
@@ -51,11 +52,11 @@ def positive(what: str, value: Any) -> float:
     return result
 
 
-def _cap(what: str, value: Any) -> float:
+def finite_positive(what: str, value: Any) -> float:
     return positive(what, finite(what, value))
 
 
-def _count(what: str, value: Any) -> int:
+def whole_number(what: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{what} must be an integer, got {_kind_of(value)}")
     if int(value) < 1:
@@ -83,11 +84,15 @@ def optional(check: Check) -> Check:
     return lambda what, value: None if value is None else check(what, value)
 
 
-def _float_dtype(what: str, value: Any) -> str:
+def dtype_name(value: Any) -> str | None:
     try:
-        name = None if hasattr(value, "ndim") and not isinstance(value, type | np.dtype) else name_of(value)
+        return None if hasattr(value, "ndim") and not isinstance(value, type | np.dtype) else name_of(value)
     except (TypeError, ValueError, SyntaxError):
-        name = None
+        return None
+
+
+def _float_dtype(what: str, value: Any) -> str:
+    name = dtype_name(value)
     if name not in FLOATS:
         raise TypeError(f"{what} must be one of {', '.join(FLOATS)}, got {name or _kind_of(value)}")
     return name
@@ -103,7 +108,7 @@ def gradient_names(what: str, value: Any) -> tuple[str, ...] | None:
     return tuple(sorted(set(value)))
 
 
-COMMON_DEFAULTS: dict[str, Any] = {"out_dtype": None, "padding": "zero"}
+COMMON_DEFAULTS: dict[str, Any] = {"out_dtype": None, "padding": "zero", "save_input": None}
 GATED_DEFAULTS: dict[str, Any] = {
     "limit": None,
     "clamp_at": "after_bias",
@@ -113,13 +118,14 @@ GATED_DEFAULTS: dict[str, Any] = {
 }
 CHECKS: dict[str, Check] = {
     "alpha": finite,
-    "gate_cap": _cap,
-    "up_cap": optional(_cap),
+    "gate_cap": finite_positive,
+    "up_cap": optional(finite_positive),
     "limit": optional(positive),
     "clamp_at": one_of("after_bias", "before_bias", "after_activation"),
     "offset": finite,
-    "interleave": optional(_count),
+    "interleave": optional(whole_number),
     "gate_first": flag,
     "out_dtype": optional(_float_dtype),
     "padding": one_of("zero", "keep"),
+    "save_input": optional(one_of("e4m3")),
 }

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from .._core.functions import function_of
 from .._families.activation import ActivationBackward, ActivationForward
-from .options import CHECKS, COMMON_DEFAULTS, GATED_DEFAULTS, flag, gradient_names, number
+from .._families.quantize import Quantize
+from .options import CHECKS, COMMON_DEFAULTS, GATED_DEFAULTS, finite_positive, flag, gradient_names, number
 
 FORMAT = 1
 NUMBER_SCALE = "row_scale"  # travels with the options when it is a plain number
@@ -114,3 +115,19 @@ def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any)
         wrt=gradient_names(f"{recipe.name}: wrt", wrt),
         return_output=flag(f"{recipe.name}: return_output", return_output),
     ).text
+
+
+@_cached
+def quantize_call(text: str, /, *, quant_scale: Any = None, **options: Any) -> str:
+    """The format's fields come with the options, each under its name with a "format." before it."""
+    recipe = recipe_of(text)
+    scaling = {key.removeprefix("format."): options.pop(key) for key in list(options) if key.startswith("format.")}
+    for key in ("out_dtype", "save_input"):
+        if options.get(key) is not None:
+            raise ValueError(f"{recipe.name}: {key} does not apply to quantize, got {options[key]!r}")
+    if (
+        quant_scale is not None
+        and not 2.0**-126 <= finite_positive(f"{recipe.name}: quant_scale", quant_scale) <= 2.0**126
+    ):
+        raise ValueError(f"{recipe.name}: quant_scale must be between 2**-126 and 2**126, got {quant_scale}")
+    return Quantize(**recipe.formula(options), **scaling, quant_scale=quant_scale and float(quant_scale)).text

@@ -34,6 +34,8 @@ template <int Bytes> void store_bits(char* to, const Bits<Bytes>& bits) {
   __builtin_memcpy(to, &bits, Bytes);
 }
 
+inline void raise_to(char* word, u32 value) { store_bits<4>(word, {greater(load_bits<4>(word).word[0], value)}); }
+
 template <class T> T* shared_memory() { return reinterpret_cast<T*>(emulated_shared); }
 inline void block_barrier() { emulated_barrier(); }
 

@@ -10,6 +10,7 @@ from ..._core.dtypes import COUNTS, FLOATS, INTEGERS, Array
 from ..._core.family import Axes, Family, Labels
 
 MAX_EXPERTS = 1 << 16
+SAVED_DTYPE = "float8_e4m3fn"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,8 @@ class Formula(Family):
     gate_first: bool = True
     out_dtype: str | None = None
     scale: float | None = None  # a row_scale that is a plain number
+    save_input: str | None = None
+    x_dtype: str | None = None  # what an x that was saved as FP8 used to be
 
     def check_x_dtype(self, x: Spec) -> None:
         self.require_dtype("x", x, *FLOATS)
@@ -118,6 +121,7 @@ class Formula(Family):
         is_packed = self.gated and "up" not in inputs
         column: Labels = (None if is_packed else "w",) if x else ()
         labels = dict.fromkeys(("y", *inputs.keys() & {"x", "up", "dy"}), rows + column)
+        labels |= {f"saved_{name}": labels[name] for name in inputs.keys() & {"x", "up"}}
         shapes = {}
         for name in inputs.keys() & {"row_scale", "row_mask"}:
             is_one_value = rows and not inputs[name].shape

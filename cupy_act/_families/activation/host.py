@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.catalogue import soft_cap
-from ..._core.dtypes import NUMPY, Array, math_dtype, name_of, rounded_once
+from ..._core.dtypes import NUMPY, Array, math_dtype, name_of, rounded_once, to_float8
 from ..._core.functions import function_of
 from ..host_rows import BLOCK_ELEMENTS, HostRows, row_spans, spans
-from .formula import Formula
+from .formula import SAVED_DTYPE, Formula
 
 Rows = slice | Array
 Columns = tuple[slice, slice]  # runs, and columns within each run
@@ -43,7 +43,7 @@ class Sheets:
     def __init__(self, formula: Formula, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
         self.formula, self.arrays, self.kept = formula, arrays, kept
         x = np.atleast_1d(arrays["x"])
-        self.math = NUMPY[math_dtype(name_of(x.dtype))]
+        self.math = NUMPY[math_dtype(formula.x_dtype or name_of(x.dtype))]
         self.is_packed = formula.gated and "up" not in arrays
         self.width = x.shape[-1] // 2 if self.is_packed else x.shape[-1]
         self.run = formula.interleave or self.width
@@ -96,18 +96,18 @@ class Sheets:
         for rows in row_spans(segment.begin, segment.live_end, self.width if width is None else width):
             yield rows if self.mask is None else rows.start + np.flatnonzero(self.mask.read(rows))
 
-    def fill_padding(self, results: Mapping[str, tuple[HostRows | None, ...]], value: float = 0) -> None:
-        sheets = [sheet for name, some in results.items() if name not in self.kept for sheet in some if sheet]
+    def padding_rows(self, width: int = 1) -> Iterator[Rows]:
         for segment in self.segments():
-            for rows in self._padding_rows(segment):
-                for sheet in sheets:
-                    sheet.write(np.full(1, value, np.float32), rows)
+            if self.mask is not None:
+                for rows in row_spans(segment.begin, segment.live_end, width):
+                    yield rows.start + np.flatnonzero(self.mask.read(rows) == 0)
+            yield from row_spans(segment.live_end, segment.end, width)
 
-    def _padding_rows(self, segment: Segment) -> Iterator[Rows]:
-        if self.mask is not None:
-            for rows in spans(segment.begin, segment.live_end, BLOCK_ELEMENTS):
-                yield rows.start + np.flatnonzero(self.mask.read(rows) == 0)
-        yield from spans(segment.live_end, segment.end, BLOCK_ELEMENTS)
+    def fill_padding(self, results: Mapping[str, tuple[HostRows | None, ...]]) -> None:
+        sheets = [sheet for name, some in results.items() if name not in self.kept for sheet in some if sheet]
+        for rows in self.padding_rows():
+            for sheet in sheets:
+                sheet.write(np.zeros(1, np.float32), rows)
 
     def read(self, sheet: HostRows, rows: Rows, *columns: slice) -> Array:
         return sheet.read(rows, *columns).astype(self.math, copy=False)
@@ -170,9 +170,13 @@ def forward(formula: Formula, arrays: Mapping[str, Array], kept: frozenset[str])
     sheets = Sheets(formula, arrays, kept)
     y = sheets.sheet("y")
     assert y is not None
+    saved = sheets.pair("saved_x", "saved_up")
     for rows, columns, values in sheets.results():
+        for source, copy in zip(sheets.x, saved, strict=True):
+            if source is not None and copy is not None:
+                copy.write(to_float8(sheets.read(source, rows, *columns), SAVED_DTYPE), rows, *columns)
         y.write(values, rows, *columns)
-    sheets.fill_padding({"y": (y,)})
+    sheets.fill_padding({"y": (y,), "saved_x": saved})
 
 
 class _Backward(Sheets):
@@ -253,4 +257,5 @@ class _Backward(Sheets):
 
 
 def backward(formula: Formula, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-    _Backward(formula, arrays, kept).run_all()
+    codes = {name: a.view(NUMPY[SAVED_DTYPE]) for name, a in arrays.items() if name in ("x", "up") and a.itemsize == 1}
+    _Backward(formula, {**arrays, **codes}, kept).run_all()

@@ -1,8 +1,7 @@
 """An activation's arrays as the kernels take them: the host's half of kernels/formula.cuh."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from ..._core.arrays import VECTOR_BYTES, Shape, View, Views, ceil_div, dense_strides
 from ..._core.dtypes import math_dtype
@@ -10,7 +9,7 @@ from ..._core.functions import function_of
 from ..._core.plan import Launch, Plan, Target
 from ..._cuda import fields, tiling
 from ..._cuda.fields import ABSENT, C_TYPES, Field
-from ..._cuda.tiling import Columns, Tiling
+from ..._cuda.tiling import Bands, Columns, Tiling
 from ..._cuda.workspace import Workspace
 from .formula import Formula
 
@@ -18,13 +17,6 @@ _LIKE_X = ("x", "up", "dx", "dup", "saved_x", "saved_up")
 _LIKE_Y = ("y", "dy", "data")
 _PER_ROW = ("row_scale", "row_mask", "drow_scale")
 _BIASES = ("bias", "up_bias", "dbias", "dup_bias")
-
-
-class Bands(NamedTuple):
-    field: Field
-    count: Callable[[int], int]  # from the number of rows
-    segments: int = 1  # experts whose bands are summed apart
-    uneven_terms: Field | None = None
 
 
 class Operands:
@@ -35,7 +27,7 @@ class Operands:
         self.workspace = Workspace()
         self.preparation: list[Launch] = []
         x = views["x"]
-        self.math = math_dtype(x.dtype)
+        self.math = math_dtype(formula.x_dtype or x.dtype)
         self.is_packed = formula.gated and "up" not in views
         self.given = views
         outer = x.shape[:-1]
@@ -45,7 +37,7 @@ class Operands:
         self.stretches = bool(outer) and "row_counts" not in views
         self.has_padding = not Formula.integer_inputs.isdisjoint(views)
 
-        by_row = {name: _with_columns(v) for name, v in views.items() if name in _LIKE_X + _LIKE_Y + ("scale",)}
+        by_row = {name: v.with_columns() for name, v in views.items() if name in _LIKE_X + _LIKE_Y + ("scale",)}
         by_row |= {name: _per_row(v, outer) for name, v in views.items() if name in _PER_ROW}
         self.outer, self.views = tiling.merge_outer_axes(outer, by_row)
         if may_flatten and len(by_row) == len(views):
@@ -100,7 +92,7 @@ class Operands:
             return self._group_bands(height)
         if "row_counts" in self.given or self.is_per_expert:
             return self._slab_bands(height)
-        return _even_bands(height, ABSENT)
+        return tiling.even_bands(height)
 
     def _slab_bands(self, height: int) -> Bands:
         shape, counts = self.given["x"].shape, ABSENT
@@ -126,7 +118,7 @@ class Operands:
         )
         self.preparation.append(Launch(kernel, parts, lambda _: 1, (tiling.WARP, 1)))
         if not self.is_per_expert:
-            return _even_bands(height, fields.values(offsets.from_column(experts)))
+            return tiling.even_bands(height, fields.values(offsets.from_column(experts)))
         numbers = height.bit_length() - 1, experts, (1 << experts.bit_length()) >> 1
         field = fields.record("GroupBands", [members["offsets"]], *map(fields.integer, numbers), members["offsets"])
         return Bands(field, lambda rows: rows // height + experts + 1, experts, field)
@@ -143,6 +135,7 @@ class Operands:
         members: Mapping[str, Field],
         constants: Mapping[str, bool | int | str],
         *,
+        types: Mapping[str, str] | None = None,
         shared_bytes: int = 0,
         resident: int = 1024,
     ) -> Launch:
@@ -153,11 +146,13 @@ class Operands:
         scale = fields.values(views.get("row_scale"))
         if formula.scale is not None:
             scale = fields.reals(f"Constant<{C_TYPES[math]}>", math, [formula.scale])
-        kernel, parts = fields.specialise(
+        return tiling.launch_tiles(
             name,
-            types={"Math": C_TYPES[math], "Index": self.index_type},
+            tiles,
+            bands,
+            self.outer,
+            types={"Math": C_TYPES[math], "Index": self.index_type, **(types or {})},
             constants={
-                **tiles.constants(),
                 "gated": formula.gated,
                 "clamp": f"Clamp::{'none' if formula.limit is None else formula.clamp_at}",
                 "has_gate_bias": "bias" in self.biases,
@@ -165,10 +160,7 @@ class Operands:
                 "has_padding": self.has_padding,
                 **constants,
             },
-            fields={
-                **tiles.fields(),
-                "bands": bands.field,
-                "outer": fields.outer(self.outer),
+            members={
                 "x": self.pair(views["x"], views.get("up"), chunk),
                 "dy": fields.matrix(views.get("dy"), chunk),
                 "bias": self.pair(self.biases.get("bias"), self.biases.get("up_bias"), chunk),
@@ -180,26 +172,13 @@ class Operands:
                 "offset": fields.real(formula.offset, math) if formula.offset else ABSENT,
                 **members,
             },
-            launch_bounds=tiles.launch_bounds(resident // 2 if math == "float64" else resident),
             functions=(function, up_function),
+            shared_bytes=shared_bytes,
+            resident=resident,
         )
-        count, across = bands.count, tiles.tiles
-        return Launch(kernel, parts, lambda rows: count(rows) * across, (tiles.across, tiles.down), shared_bytes)
 
     def plan(self, *launches: Launch, stretches: bool = True) -> Plan:
         return Plan((*self.preparation, *launches), self.rows, self.workspace.size, stretches and self.stretches)
-
-
-def _even_bands(height: int, live_rows: Field) -> Bands:
-    field = fields.record("EvenBands", [live_rows], fields.integer(height), live_rows)
-    return Bands(field, lambda rows: (rows + height - 1) // height)
-
-
-def _with_columns(view: View) -> View:
-    """The stride of a single column means nothing, and must not make the view count as strided."""
-    if view.shape and view.shape[-1] > 1:
-        return view
-    return view.reshaped(view.shape or (1,), (*view.strides[:-1], view.itemsize))
 
 
 def _per_row(view: View, outer: Shape) -> View:
@@ -209,5 +188,5 @@ def _per_row(view: View, outer: Shape) -> View:
 
 
 def _per_expert(bias: View) -> View:
-    bias = _with_columns(bias)
+    bias = bias.with_columns()
     return bias if len(bias.shape) == 2 else bias.reshaped((1, *bias.shape), (0, *bias.strides))

@@ -5,10 +5,10 @@ from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Plan, Target
 from ..._cuda import fields, tiling
 from ..._cuda.fields import ABSENT, Field
-from ..._cuda.tiling import Tiling
+from ..._cuda.tiling import Bands, Tiling
 from ..._cuda.workspace import Sum, sum_partials
-from .formula import Formula
-from .operands import Bands, Operands
+from .formula import SAVED_DTYPE, Formula
+from .operands import Operands
 
 
 def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
@@ -17,13 +17,19 @@ def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target
     if columns.is_scattered and columns.threads >= 4 * tiling.WARP:
         columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
     tiles = tiling.independent(columns)
-    members = {"y": fields.matrix(operands.views["y"], columns.chunk)}
+    members = {
+        "y": fields.matrix(operands.views["y"], columns.chunk),
+        "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), columns.chunk),
+    }
     bands, constants = operands.bands(tiles.height), {"keep_y": "y" in kept}
     return operands.plan(operands.launch("activation_forward", tiles, bands, members, constants, resident=resident))
 
 
 def backward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
-    operands = Operands(formula, views, target)
+    codes = {
+        name: v._replace(dtype=SAVED_DTYPE) for name, v in views.items() if name in ("x", "up") and v.itemsize == 1
+    }
+    operands = Operands(formula, {**views, **codes}, target)
     dscale = views.get("drow_scale")
     sums_all_rows = dscale is not None and not dscale.shape and len(views["x"].shape) > 1
     sums_columns = "dbias" in views or "dup_bias" in views

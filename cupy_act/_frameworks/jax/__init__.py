@@ -3,7 +3,6 @@
 From the outside in: `inputs` (adoption), `autodiff`, `batching`, `sharding`, `custom_call`, and at run time `handler`.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -43,8 +42,7 @@ def _jitted(call: str) -> Callable[[Arrays], Arrays]:
 
 def _register_pytrees() -> None:
     for container in results.CONTAINERS:
-        if isinstance(container, type) and dataclasses.is_dataclass(container):
-            jax.tree_util.register_dataclass(container)  # which reads the fields' "static" metadata
+        jax.tree_util.register_dataclass(container)  # which reads the fields' "static" metadata
 
 
 _register_pytrees()

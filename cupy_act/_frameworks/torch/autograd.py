@@ -50,6 +50,8 @@ class CupyAct(_SingleLevelFunction):
             saved = list(tensors)
             for position, name in route.stand_ins:
                 saved[position] = results[name]
+                if getattr(tensors[position], "activation_offloading", False):  # Megatron's offloading hook reads it
+                    results[name].activation_offloading = True
             ctx.save_for_backward(*saved)
         if route.constant_results:
             ctx.mark_non_differentiable(*(results[name] for name in route.constant_results))

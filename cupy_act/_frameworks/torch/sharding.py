@@ -70,12 +70,12 @@ def _run_on_shards(_type: Any, _operator: Any, _types: Any, args: Any, _kwargs: 
     local_names = [key for key in names.split(",") if key.removeprefix(OUT) not in summed]
     shards = [shard for name, shard in zip(tensors, shards, strict=True) if name not in summed]
 
-    finished = []
+    finished: list[torch.Tensor] = []
     values = OPERATOR(family.replace(unrounded=summed).text, ",".join(local_names), shards)
     for (name, spec), local in zip(results.items(), values, strict=True):
         shape = axes.shapes.get(name, spec.shape)
         strides = spec.strides or dense_strides(shape)
-        result = DTensor.from_local(local, mesh, placements[name], shape=torch.Size(shape), stride=strides)
+        result: Any = DTensor.from_local(local, mesh, placements[name], shape=torch.Size(shape), stride=strides)
         if result.dtype != (dtype := ADAPTER.native_dtype(spec.dtype)):  # add up first, so that it is rounded once
             result = result.redistribute(mesh, _placements(cuts, axes.labels[name], Replicate())).to(dtype)
         finished.append(_reshaped(result, spec.shape))

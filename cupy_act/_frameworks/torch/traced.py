@@ -74,7 +74,8 @@ def _as_tensor(call: str, name: str, value: Any, x: Any) -> torch.Tensor:
         slot = _slot(call, name)
         dtype = torch.float64 if slot == "floats" and isinstance(value, list | tuple | float | int) else None
         value = torch.as_tensor(value, dtype=dtype, device="cpu" if slot == "counts" else x.device)
-    if value.layout != torch.strided or value.is_nested:
+    # Dynamo takes no sparse tensor itself, and bans `layout` inside an autograd function's backward.
+    if value.is_nested or (not torch.compiler.is_dynamo_compiling() and value.layout != torch.strided):
         raise TypeError(_needs_tensor(call, name))
     return value
 

@@ -1,0 +1,135 @@
+"""The CUDA plans of quantising and dequantising."""
+
+import math
+
+from ..._core.arrays import View, Views, ceil_div
+from ..._core.plan import Launch, Plan, Target
+from ..._cuda import fields, tiling
+from ..._cuda.fields import ABSENT, C_TYPES, Field
+from ..._cuda.tiling import MAX_THREADS, Columns
+from ..activation.formula import Formula
+from ..activation.operands import Operands
+from .scaling import Scaling
+
+QKNOBS = dict(per=8, uper=16, res=1536, rowthreads=256, rowres=1024, rowturns=1, maxvec=4, tvec=1)
+_MOST_VECTORS = 4  # that a thread holds while its row's amax is found
+
+
+def quantize(
+    formula: Formula, scaling: Scaling, quant_scale: float | None, views: Views, kept: frozenset[str], target: Target
+) -> Plan:
+    with_rows = {**views, "data": views["data"]._replace(dtype=scaling.code)}
+    for name in ("amax", "quant_scale", *(() if scaling.is_per_row else ("scale",))):
+        with_rows.pop(name, None)
+    operands = Operands(formula, with_rows, target, may_flatten=scaling.block == "tensor")
+    if scaling.block == "tensor":
+        return _tensor_plan(operands, scaling, quant_scale, views)
+
+    if isinstance(scaling.block, int):
+        name, resident = "quantize_blocks", QKNOBS["res"]
+        tiles = tiling.reducing_rows(_block_columns(operands, scaling.block), tiling.BLOCK_THREADS)
+    else:
+        name, resident = "quantize_rows", QKNOBS["rowres"]
+        tiles = tiling.reducing_rows(_row_columns(operands), MAX_THREADS)
+    sweeps = name == "quantize_rows" and tiles.tiles > 1
+    if sweeps:
+        tiles = tiling.reducing_rows(operands.columns()._replace(threads=MAX_THREADS), MAX_THREADS)
+    elif name == "quantize_rows":
+        tiles = tiles._replace(height=tiles.height * QKNOBS["rowturns"])
+    members = {
+        "data": fields.matrix(operands.views["data"], tiles.columns.chunk),
+        "scales": _scales(scaling, operands.views.get("scale", views["scale"]), operands.width),
+        "amax_floor": fields.real(scaling.amax_floor, "float32"),
+    }
+    launch = operands.launch(
+        name,
+        tiles,
+        operands.bands(tiles.height),
+        members,
+        {"pow2": scaling.pow2, "keep_data": "data" in kept, "keep_scale": "scale" in kept, "sweeps": sweeps},
+        types={"Code": C_TYPES[scaling.code]},
+        shared_bytes=4 * tiling.WARP * (name == "quantize_rows"),
+        resident=resident,
+    )
+    return operands.plan(launch, stretches=scaling.scale_layout == "row_major")
+
+
+def _block_columns(operands: Operands, block: int) -> Columns:
+    """Each block is one strip."""
+    chunk, per_thread = operands.columns().chunk, QKNOBS["per" if operands.formula.gated else "uper"]
+    strip = block // per_thread
+    return Columns(operands.width, chunk, per_thread // chunk, strip, max(ceil_div(operands.width, block), 1) * strip)
+
+
+def _row_columns(operands: Operands) -> Columns:
+    """Small blocks overlap one another's waits, so threads take more columns before the block grows."""
+    return operands.columns(min(ceil_div(operands.columns().threads, QKNOBS["rowthreads"]), QKNOBS["maxvec"]))
+
+
+def _scales(scaling: Scaling, view: View, width: int) -> Field:
+    if scaling.scale_layout == "swizzled":
+        flat = fields.values(view)
+        return fields.record("SwizzledScales", [flat], flat, fields.integer(scaling.blocks(width)))
+    matrix = fields.matrix(view)
+    return fields.record("RowScales", [matrix, scaling.exponents], matrix)
+
+
+def _one_value(view: View) -> Field:
+    return fields.values(view.reshaped((1,), (0,)))
+
+
+def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None, views: Views) -> Plan:
+    given = ABSENT if quant_scale is None else fields.reals("Constant<float>", "float32", [quant_scale])
+    shared = {
+        "given_scale": _one_value(views["quant_scale"]) if "quant_scale" in views else given,
+        "amax": _one_value(views["amax"]),
+        "tensor_scale": _one_value(views["scale"]),
+        "amax_floor": fields.real(scaling.amax_floor, "float32"),
+    }
+    types = {"Code": C_TYPES[scaling.code]}
+    kernel, parts = fields.specialise(
+        "reset_amax", types=types, constants={"pow2": scaling.pow2}, fields=shared, launch_bounds=(1, 1)
+    )
+    tiles = tiling.reducing_rows(
+        operands.columns(QKNOBS["tvec"] if operands.formula.gated else 2), tiling.BLOCK_THREADS
+    )
+    bands, data = operands.bands(tiles.height), fields.matrix(operands.views["data"], tiles.columns.chunk)
+    passes = [(True, ABSENT), (False, data)] if shared["given_scale"] is ABSENT else [(True, data)]
+    launches = [
+        operands.launch(
+            "quantize_tensor",
+            tiles,
+            bands,
+            {**shared, "data": data},
+            {"pow2": scaling.pow2, "finds_amax": finds_amax},
+            types=types,
+            resident=QKNOBS["res"],
+        )
+        for finds_amax, data in passes
+    ]
+    return operands.plan(Launch(kernel, parts, lambda _: 1, (1, 1)), *launches, stretches=False)
+
+
+def dequantize(scaling: Scaling, views: Views, target: Target) -> Plan:
+    data, scale = views["x"]._replace(dtype=scaling.code), views["scale"]
+    outer = data.shape[:-1]
+    if scaling.block == "tensor":
+        scale = scale.reshaped((*outer, 1), (0,) * len(outer) + (scale.itemsize,))
+    by_row = {"data": data, "y": views["y"], **({} if scaling.scale_layout == "swizzled" else {"scale": scale})}
+    merged, by_row = tiling.merge_outer_axes(outer, {name: view.with_columns() for name, view in by_row.items()})
+    width = by_row["data"].shape[-1]
+    tiles = tiling.independent(Columns.spread(width, tiling.common_chunk([by_row["data"], by_row["y"]], 4), 8))
+    launch = tiling.launch_tiles(
+        "dequantize",
+        tiles,
+        tiling.even_bands(tiles.height),
+        merged,
+        types={"Index": tiling.index_type(target, math.prod(outer), width)},
+        members={
+            "data": fields.matrix(by_row["data"], tiles.columns.chunk),
+            "y": fields.matrix(by_row["y"], tiles.columns.chunk),
+            "scales": _scales(scaling, by_row.get("scale", scale), width),
+            "block": fields.divisor(scaling.block if isinstance(scaling.block, int) else width),
+        },
+    )
+    return Plan((launch,), math.prod(outer))
