@@ -171,4 +171,5 @@ else:
             with contextlib.redirect_stdout(sys.stderr):
                 sys.exit(pytest.main(["-q", "--tb=short", "-p", "no:cacheprovider", {__file__!r}]))
         """
-        finish(start(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4, PYTEST_ADDOPTS=""))
+        # XLA's CPU collectives can deadlock when it has no more threads than devices.
+        finish(start(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4, PJRT_NPROC=16, PYTEST_ADDOPTS=""))

@@ -100,7 +100,7 @@ def _load_kernels(plan: Plan, module: Any) -> None:
         return
     assigned = getattr(module.axis_context, "device_assignment", None)
     for device in module.backend.local_devices():
-        if device.platform == "gpu" and (not assigned or device in assigned):
+        if device.platform != "cpu" and (not assigned or device in assigned):
             for launch in plan.launches:
                 gpu(device.local_hardware_id).load(launch.kernel)
 

@@ -81,11 +81,11 @@ def _typed_split(family: Family, arrays: Arrays, mesh: Any) -> Split:
 def fitted(family: Family, arrays: Arrays) -> Arrays:
     """The inputs in the shapes that their labels describe, and all varying alike inside `shard_map`."""
     shapes, mesh = family.axes(specs_of(arrays)).shapes, explicit_mesh(arrays)
-    split = mesh and _typed_split(family, arrays, mesh)
+    split = None if mesh is None else _typed_split(family, arrays, mesh)
     varying = frozenset().union(*map(varying_axes, arrays.values()))
     inputs = {}
     for name, array in arrays.items():
-        array = placed(array, shapes.get(name, array.shape), split and split.sharding(name))
+        array = placed(array, shapes.get(name, array.shape), None if split is None else split.sharding(name))
         missing = in_mesh_order(varying - varying_axes(array))
         inputs[name] = jax.lax.pcast(array, missing, to="varying") if missing else array
     return inputs

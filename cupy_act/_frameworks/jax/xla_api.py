@@ -131,7 +131,7 @@ class Frame(ctypes.Structure):
         return _Api.from_address(self.api).create_error(ctypes.addressof(request))
 
 
-_callbacks = []  # XLA keeps bare pointers to them
+_callbacks: list[object] = []  # XLA keeps bare pointers to them
 
 
 def register(target: str, platform: str, execute: Callable[[Frame], None], *, capturable: bool = False) -> None:
