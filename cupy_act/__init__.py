@@ -1,5 +1,8 @@
 """Fused activation kernels for CuPy, NumPy, PyTorch and JAX."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ._core.results import Grads
 from ._ops.builtin import (
     geglu,
@@ -24,8 +27,20 @@ from ._ops.builtin import (
     swiglu_oai,
     tanh,
 )
+from ._ops.define import define
 from ._ops.fp8 import FP8, MXFP8, Quantized
 from ._ops.op import Op
+
+if _typing.TYPE_CHECKING:
+    from . import math
+else:
+
+    def __getattr__(name: str) -> object:
+        """The public submodules load on first use."""
+        if name in ("math", "nn", "compat"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "FP8",
@@ -33,6 +48,7 @@ __all__ = [
     "Grads",
     "Op",
     "Quantized",
+    "define",
     "geglu",
     "geglu_tanh",
     "gelu",
@@ -40,6 +56,7 @@ __all__ = [
     "get",
     "glu",
     "identity",
+    "math",
     "mish",
     "quick_geglu",
     "quick_gelu",

@@ -15,7 +15,7 @@ Curve = Callable[..., Iterator[Array]]
 
 
 class Function(NamedTuple):
-    formula: str
+    formula: str  # of x, in Python's syntax; statements that name its terms may follow
     curve: Curve
     functor: str  # a class template with one member for each parameter, in order
     cuda: str  # the source that defines it
@@ -35,20 +35,20 @@ def _entry(formula: str, *parameters: str) -> Callable[[Curve], Curve]:
     return register
 
 
-@_entry("a")
+@_entry("x")
 def identity(a: Array) -> Iterator[Array]:
     yield a
     yield np.ones_like(a)
 
 
-@_entry("1 / (1 + exp(-a))")
+@_entry("1 / (1 + exp(-x))")
 def sigmoid(a: Array) -> Iterator[Array]:
     yield 1 / (1 + np.exp(-a))
     e = np.exp(-np.abs(a))
     yield e / np.square(1 + e)
 
 
-@_entry("a * sigmoid(alpha * a)", "alpha")
+@_entry("x * sigmoid(alpha * x)", "alpha")
 def silu(a: Array, alpha: float) -> Iterator[Array]:
     logistic = sigmoid(a if alpha == 1 else alpha * a)
     s = next(logistic)
@@ -56,7 +56,7 @@ def silu(a: Array, alpha: float) -> Iterator[Array]:
     yield s + alpha * (a * next(logistic))
 
 
-@_entry("a * Phi(a), with Phi the normal distribution function")
+@_entry("x * Phi(x)")
 def gelu(a: Array) -> Iterator[Array]:
     from scipy.special import ndtr  # slow to import, and only the CPU needs it
 
@@ -65,7 +65,7 @@ def gelu(a: Array) -> Iterator[Array]:
     yield cdf + a * np.exp(-0.5 * a * a) / math.sqrt(2 * math.pi)
 
 
-@_entry("a * sigmoid(2 * sqrt(2 / pi) * (a + 0.044715 * a**3))")
+@_entry("x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x**3))")
 def gelu_tanh(a: Array) -> Iterator[Array]:
     linear = 2 * math.sqrt(2 / math.pi)
     cubic = 0.044715 * linear
@@ -76,34 +76,34 @@ def gelu_tanh(a: Array) -> Iterator[Array]:
     yield s + a * next(logistic) * (linear + 3 * cubic * square)
 
 
-@_entry("max(a, 0)")
+@_entry("max(x, 0)")
 def relu(a: Array) -> Iterator[Array]:
     value = np.maximum(a, 0)
     yield value
     yield np.sign(value)
 
 
-@_entry("max(a, 0)**2")
+@_entry("max(x, 0)**2")
 def squared_relu(a: Array) -> Iterator[Array]:
     positive = np.maximum(a, 0)
     yield positive * positive
     yield 2 * positive
 
 
-@_entry("tanh(a)")
+@_entry("tanh(x)")
 def tanh(a: Array) -> Iterator[Array]:
     yield np.tanh(a)
     e = np.exp(-2 * np.abs(a))
     yield 4 * e / np.square(1 + e)
 
 
-@_entry("log(1 + exp(a))")
+@_entry("log(1 + exp(x))")
 def softplus(a: Array) -> Iterator[Array]:
     yield np.maximum(a, 0) + np.log1p(np.exp(-np.abs(a)))
     yield next(sigmoid(a))
 
 
-@_entry("a * tanh(softplus(a))")
+@_entry("x * tanh(softplus(x))")
 def mish(a: Array) -> Iterator[Array]:
     bounded = np.minimum(a, 21)
     e = np.exp(bounded)
@@ -113,14 +113,14 @@ def mish(a: Array) -> Iterator[Array]:
     yield t + bounded * (4 * (e / (n + 2)) * ((e + 1) / (n + 2)))
 
 
-@_entry("cap * tanh(a / cap)", "cap")
+@_entry("cap * tanh(x / cap)", "cap")
 def soft_cap(a: Array, cap: float) -> Iterator[Array]:
     t = tanh(a / cap)
     yield cap * next(t)
     yield next(t)
 
 
-@_entry("gate_cap * tanh(a / gate_cap) * sigmoid(a)", "gate_cap")
+@_entry("gate_cap * tanh(x / gate_cap) * sigmoid(x)", "gate_cap")
 def situ(a: Array, gate_cap: float) -> Iterator[Array]:
     capped, logistic = soft_cap(a, gate_cap), sigmoid(a)
     c, s = next(capped), next(logistic)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from .._core.catalogue import Function
 from .._core.plan import Kernel
 
 COMPILE_OPTIONS = ("--std=c++17",)
@@ -32,6 +33,11 @@ def read_header(path: str) -> str:
     installed = _PACKAGE / "cuda_src"
     folder = installed if installed.is_dir() else _PACKAGE.parent / "cuda_src"
     return (folder / path).read_text(encoding="utf-8")
+
+
+def function_source(function: Function) -> str:
+    include = _INCLUDE.fullmatch(function.cuda)
+    return read_header(include[1]) if include else function.cuda
 
 
 def entry_name(kernel: Kernel) -> str:

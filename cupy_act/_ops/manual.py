@@ -21,7 +21,9 @@ save_input   "e4m3" makes autograd keep x as FP8
 _GATED_ARGUMENTS = """\
 up, up_bias             the linear half and its bias; without `up`, x is [..., 2H] and holds both halves
 interleave, gate_first  x has k gate columns, then k up columns, and so on; or the ups first
-limit, clamp_at         the clamp comes "after_bias", "before_bias" or, for the gate, "after_activation"
+offset                  added to u last
+limit, clamp_at         f(min(a, limit)) * clip(u, -limit, limit), with the clamp
+                        "after_bias", "before_bias" or, for the gate, "after_activation"
 """
 
 
@@ -43,15 +45,12 @@ def _manual(op: Any) -> str:
     recipe = recipe_of(op._text)
     formula, arguments = "f(x + bias)", _ARGUMENTS
     if recipe.gated:
-        up = "clip(u, -limit, limit)"
-        if recipe.parameters.get("up_cap"):
-            up = f"up_cap * tanh({up} / up_cap)"
-        formula = f"f(min(a, limit)) * ({up} + offset)\n    a and u: the gate and the up, after their bias"
+        formula = f"{recipe.gated_formula}, where a and u are the gate and the up, after their bias"
         arguments += _GATED_ARGUMENTS
     return (
         f"{recipe.name}{_signature(op)}\n\n"
         f"    y = row_scale * {formula}\n"
-        f"    f(a) = {function_of(recipe.function).formula}\n\n"
+        f"    f(x) = {function_of(recipe.function).formula}\n\n"
         f"{arguments}\n"
         f"{recipe.name}.backward(dy, <the same arguments>) gives the gradients,\n"
         f"{recipe.name}.quantize(<the same arguments>, format=FP8()) gives y as FP8."

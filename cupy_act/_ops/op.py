@@ -5,7 +5,9 @@ from typing import Any, NoReturn, Self, Unpack
 
 import numpy as np
 
+from .._core.functions import function_of
 from .._core.results import Grads, buffers_of, grads_of
+from .._cuda.source import function_source
 from .._frameworks import constant, run
 from . import recipe
 from .fp8 import FP8, MXFP8, Quantized, quantized_buffers, scaling_of
@@ -146,6 +148,21 @@ class Op:
     def gated(self) -> Self:
         """The gated form of a unary op: `silu.gated() == swiglu`."""
         return type(self)(constant(recipe.gated, self._text, {}))
+
+    def plot(self, low: float = -5.0, high: float = 5.0, *, ax: Any = None) -> Any:
+        """Draws f and f' with matplotlib, on `ax` or a new figure, and returns the axes."""
+        from . import notebook
+
+        return notebook.plot(recipe.recipe_of(self._text), low, high, ax)
+
+    def cuda_source(self) -> str:
+        """The CUDA functor that gives f and f', for reading. Its form may change between versions."""
+        return function_source(function_of(recipe.recipe_of(self._text).function))
+
+    def _repr_latex_(self) -> str:
+        from . import notebook
+
+        return notebook.latex(recipe.recipe_of(self._text))
 
     @property
     def name(self) -> str:

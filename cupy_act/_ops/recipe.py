@@ -4,10 +4,11 @@ import functools
 import json
 from typing import Any, NamedTuple
 
+from .._core.catalogue import CATALOGUE
 from .._core.functions import function_of
 from .._families.activation import ActivationBackward, ActivationForward
 from .._families.quantize import Quantize
-from .options import CHECKS, COMMON_DEFAULTS, GATED_DEFAULTS, finite_positive, flag, gradient_names, number
+from .options import CHECKS, COMMON_DEFAULTS, GATED_DEFAULTS, finite, finite_positive, flag, gradient_names, number
 
 FORMAT = 1
 NUMBER_SCALE = "row_scale"  # travels with the options when it is a plain number
@@ -46,12 +47,28 @@ class Recipe(NamedTuple):
     def settings(self) -> dict[str, Any]:
         return {**self.parameters, **self.defaults, **self.options}
 
+    @property
+    def is_defined(self) -> bool:
+        return self.function not in CATALOGUE
+
+    @property
+    def gated_formula(self) -> str:
+        """How the gate a and the up u combine, with the options as they are set."""
+        gate, up = "f(a)", "u"
+        if "limit" in self.options:
+            gate = "min(f(a), limit)" if self.options.get("clamp_at") == "after_activation" else "f(min(a, limit))"
+            up = "clip(u, -limit, limit)"
+        if not self.is_defined and self.parameters.get("up_cap"):
+            up = f"up_cap * tanh({up} / up_cap)"
+        return f"{gate} * ({up} + offset)" if "offset" in self.options else f"{gate} * {up}"
+
     def changed(self, changes: dict[str, Any]) -> "Recipe":
         parameters, options = dict(self.parameters), dict(self.options)
         for key, value in changes.items():
             if key not in parameters and key not in self.defaults:
                 raise TypeError(f"{self.name}: {key} is not an option of this op, which has {', '.join(self.settings)}")
-            (parameters if key in parameters else options)[key] = CHECKS[key](f"{self.name}: {key}", value)
+            check = finite if key in parameters and self.is_defined else CHECKS[key]
+            (parameters if key in parameters else options)[key] = check(f"{self.name}: {key}", value)
         return self._replace(parameters=parameters, options={k: v for k, v in options.items() if v != self.defaults[k]})
 
     def formula(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +116,8 @@ def gated(text: str, /) -> str:
     recipe = recipe_of(text)
     if recipe.gated:
         raise TypeError(f"{recipe.name}: gated() needs a unary op, and this one is gated already")
-    return recipe._replace(name=_GATED_NAMES.get(recipe.name, f"gated_{recipe.name}"), gated=True).text
+    name = None if recipe.is_defined else _GATED_NAMES.get(recipe.name)
+    return recipe._replace(name=name or f"gated_{recipe.name}", gated=True).text
 
 
 @_cached

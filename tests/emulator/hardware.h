@@ -17,8 +17,12 @@ u64 emulated_exchange(u64 bits, int lane_xor);
 
 #define BUILTIN(name) \
   inline double name(double a) { return __builtin_##name(a); } \
-  inline float name##f(float a) { return __builtin_##name##f(a); }
-BUILTIN(fabs) BUILTIN(exp) BUILTIN(erfc) BUILTIN(log1p) BUILTIN(tanh)
+  inline float name(float a) { return __builtin_##name##f(a); }
+BUILTIN(fabs) BUILTIN(exp) BUILTIN(expm1) BUILTIN(log) BUILTIN(log1p) BUILTIN(sqrt)
+BUILTIN(sin) BUILTIN(cos) BUILTIN(tanh) BUILTIN(erf) BUILTIN(erfc)
+inline double pow(double a, double b) { return __builtin_pow(a, b); }
+inline float pow(float a, float b) { return __builtin_powf(a, b); }
+inline float fabsf(float a) { return __builtin_fabsf(a); }
 inline double copysign(double a, double b) { return __builtin_copysign(a, b); }
 inline float copysignf(float a, float b) { return __builtin_copysignf(a, b); }
 
