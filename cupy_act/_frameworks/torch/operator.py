@@ -5,6 +5,7 @@ buffer: it is checked, and lends its padding rows, but the results are always ne
 """
 
 import contextlib
+import types
 from typing import Any
 
 import torch
@@ -114,6 +115,17 @@ def _vmap(info: Any, in_dims: Any, call: str, names: str, tensors: list[torch.Te
     return values, [0] * len(values)
 
 
+def _batched_gradients(call: str, names: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The older vmap, which `is_grads_batched` and `jacobian(vectorize=True)` still use."""
+    dims = [0 if torch._C._functorch.is_legacy_batchedtensor(tensor) else None for tensor in tensors]
+    tensors = [t if dim is None else torch._remove_batch_dim(t, 1, 1, 0) for t, dim in zip(tensors, dims, strict=True)]
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+        raise TypeError(f"{family_of(call).name}: nested batches of gradients need torch.func.vmap")
+    info = types.SimpleNamespace(batch_size=len(tensors[dims.index(0)]))
+    return [torch._add_batch_dim(value, 0, 1) for value in _vmap(info, (None, None, dims), call, names, tensors)[0]]
+
+
+LIBRARY.impl("call", _batched_gradients, "Batched")
 LIBRARY.impl("call", _kernel, "CPU")
 LIBRARY.impl("call", _kernel, "CUDA")
 LIBRARY.impl("call", _autograd, "Autograd")
