@@ -1,7 +1,11 @@
-"""Megatron-LM's fused activations, for the arrays of any framework. GELU has the tanh form in all `_impl` functions."""
+"""Megatron-LM's fused activations, for the arrays of any framework. GELU has the tanh form in all `_impl` functions.
+
+`fp8_input_store` makes autograd keep the input as unscaled e4m3: it is the ops' `save_input="e4m3"`.
+"""
 
 from numbers import Real as _Real
 from typing import Any as _Any
+from typing import Literal as _Literal
 
 from .._ops import builtin as _ops
 from .._ops.op import Op as _Op
@@ -37,6 +41,10 @@ def _swiglu_limit(clamp_value: float | None) -> float | None:
     return None if isinstance(clamp_value, _Real) and clamp_value <= 0 else clamp_value
 
 
+def _saved_as(fp8_input_store: bool) -> _Literal["e4m3"] | None:
+    return "e4m3" if fp8_input_store else None
+
+
 def _is_tensor(array: _Any) -> bool:
     return hasattr(array, "requires_grad")
 
@@ -60,6 +68,7 @@ def bias_geglu_impl(input: _Any, bias: _Any) -> _Any:
 def bias_swiglu_impl(
     input: _Any,
     bias: _Any,
+    fp8_input_store: bool = False,
     cpu_offload_input: bool = False,
     clamp_value: float | None = None,
 ) -> _Any:
@@ -68,25 +77,29 @@ def bias_swiglu_impl(
     `cpu_offload_input` sets `activation_offloading = True` on the tensors that autograd saves.
     """
     if cpu_offload_input:
+        if fp8_input_store and _is_tensor(input):
+            input = input.view_as(input)  # only the FP8 copy is saved, and it inherits the mark from this view
         _mark_for_offload(input, bias)
-    return _ops.swiglu(input, bias=bias, limit=_swiglu_limit(clamp_value))
+    return _ops.swiglu(input, bias=bias, limit=_swiglu_limit(clamp_value), save_input=_saved_as(fp8_input_store))
 
 
 def weighted_bias_swiglu_impl(
     input: _Any,
     bias: _Any,
     weights: _Any,
+    fp8_input_store: bool = False,
     clamp_value: float | None = None,
 ) -> _Any:
     """`bias_swiglu_impl` times one weight per row."""
     limit = _swiglu_limit(clamp_value)
-    return _ops.swiglu(input, bias=bias, row_scale=weights, limit=limit)
+    return _ops.swiglu(input, bias=bias, row_scale=weights, limit=limit, save_input=_saved_as(fp8_input_store))
 
 
 def weighted_bias_quick_geglu_impl(
     input: _Any,
     bias: _Any,
     weights: _Any,
+    fp8_input_store: bool = False,
     linear_offset: float = 0.0,
     clamp_value: float | None = None,
 ) -> _Any:
@@ -98,6 +111,7 @@ def weighted_bias_quick_geglu_impl(
         limit=clamp_value,
         clamp_at="before_bias",
         offset=linear_offset,
+        save_input=_saved_as(fp8_input_store),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import cupy_act as ca
 from cupy_act.compat import megatron, primus
 from cupy_act.compat import transformer_engine as te
 from tests.support import processes
@@ -202,10 +203,44 @@ def test_compiled_code_follows_a_changing_clamp():
     assert got == pytest.approx([8.5732, 24.8327, 400, 8.5732], abs=1e-4)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("name", ["numpy", "jax", "torch-cpu"])
-def test_offloading_changes_no_result(name):
+def test_offloading_changes_no_result(name, fp8):
     backend, function = BACKENDS[name](), megatron.bias_swiglu_impl
     arrays, expected = case(function, {})
     given = keywords(function, backend.put_all(arrays), {})
     function = compiled(function) if name == "torch-cpu" else function
-    assert_matches(backend.get(function(**given, cpu_offload_input=True)), expected["y"])
+    assert_matches(backend.get(function(**given, fp8_input_store=fp8, cpu_offload_input=True)), expected["y"])
+
+
+def test_a_compiled_fp8_store_gives_the_gradients_of_the_rounded_input():
+    def function(input, bias):
+        return megatron.bias_swiglu_impl(input * 1, bias, True, True)  # an intermediate, as in an MLP
+
+    arrays, expected = case(megatron.bias_swiglu_impl, {})
+    rounded = SUBJECTS["swiglu"].expected(arrays | {"x": arrays["x"].astype(ml_dtypes.float8_e4m3fn).astype(F32)})
+    for name, got in through_autograd(function, arrays, {}, compiled).items():
+        assert_matches(got, (expected if name == "y" else rounded)[name], name)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"), [("numpy", ca.MXFP8()), ("jax", ca.FP8("e5m2", "row")), ("torch-cpu", ca.FP8(block=32))]
+)
+@pytest.mark.parametrize("function", BACKWARD, ids=label)
+def test_a_quantizer_is_a_format(function, name, format):
+    backend = BACKENDS[name]()
+    arrays, _ = case(function, UNUSUAL)
+    given = keywords(function, backend.put_all(arrays), UNUSUAL)
+    got = (compiled(function) if name == "torch-cpu" else function)(**given, quantizer=format)
+    expected = ca.identity.quantize(function(**given), format=format)
+    assert got.format == format
+    assert_same_bits(backend.get(got.dequantize()), backend.get(expected.dequantize()))
+
+
+@pytest.mark.parametrize("function", BACKWARD, ids=label)
+def test_other_quantizers_raise(function):
+    arrays, _ = case(function, {})
+    with pytest.raises(TypeError, match=r"must be a cupy_act\.FP8 or cupy_act\.MXFP8, got object"):
+        function(**keywords(function, arrays, {}), quantizer=object())
+    with pytest.raises(ValueError, match="quantizer must be None in a backward function, got FP8"):
+        BACKWARD[function](**keywords(BACKWARD[function], arrays, {}), quantizer=ca.FP8())

@@ -41,6 +41,9 @@ FUSIONS = [
     ("weighted_bias_quick_geglu_impl", [None, "weights"], {}),
     ("weighted_bias_quick_geglu_impl", ["bias", "weights"], {"linear_offset": 1.0, "clamp_value": 1.5}),
     ("weighted_squared_relu_impl", ["weights"], {}),
+    ("bias_swiglu_impl", ["bias"], {"fp8_input_store": True}),
+    ("weighted_bias_swiglu_impl", [None, "weights"], {"fp8_input_store": True}),
+    ("weighted_bias_quick_geglu_impl", ["bias", "weights"], {"fp8_input_store": True}),
 ]
 if HAS_SWIGLU_CLAMP:
     FUSIONS += [
@@ -96,16 +99,32 @@ def saved_tensors(function, *arguments, **keywords):
     return seen
 
 
+@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_saved_tensors_are_marked_for_offloading(has_bias, offload):
+def test_saved_tensors_are_marked_for_offloading(has_bias, offload, fp8):
     def saved(function):
         x, bias = torch.randn(6, 32, requires_grad=True), torch.randn(32, requires_grad=True) if has_bias else None
-        return saved_tensors(function, x, bias, cpu_offload_input=offload)
+        return saved_tensors(function, x, bias, fp8, offload)
 
     ours = saved(megatron.bias_swiglu_impl)
     assert ours == saved(THEIRS["bias_swiglu_impl"])
     assert [marked for *_, marked in ours] == [offload] * (1 + has_bias)
+
+
+def test_an_input_that_is_not_saved_is_not_marked():
+    x = torch.randn(6, 32, requires_grad=True)
+    assert saved_tensors(megatron.bias_swiglu_impl, x, None, True, True) == [(torch.float8_e4m3fn, x.shape, True)]
+    assert not hasattr(x, "activation_offloading")
+
+
+@pytest.mark.parametrize("name", [name for name in THEIRS if name != "bias_gelu_impl"])  # theirs takes *args
+def test_parameters_come_in_megatrons_order(name):
+    ours, theirs = (
+        list(inspect.signature(function).parameters) for function in (getattr(megatron, name), THEIRS[name])
+    )
+    shared = min(len(ours), len(theirs))  # each release appends some
+    assert ours[:shared] == theirs[:shared]
 
 
 class Linear(torch.nn.Linear):

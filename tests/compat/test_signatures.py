@@ -1,0 +1,46 @@
+"""Callers pass these arguments by position and by name, so names, order and defaults are all fixed."""
+
+import inspect
+
+import pytest
+
+from cupy_act import compat
+
+SIGNATURES = {
+    "megatron.activation_from_config": "config",
+    "megatron.bias_gelu_impl": "input, bias",
+    "megatron.bias_geglu_impl": "input, bias",
+    "megatron.bias_swiglu_impl": "input, bias, fp8_input_store=False, cpu_offload_input=False, clamp_value=None",
+    "megatron.weighted_bias_swiglu_impl": "input, bias, weights, fp8_input_store=False, clamp_value=None",
+    "megatron.weighted_bias_quick_geglu_impl": (
+        "input, bias, weights, fp8_input_store=False, linear_offset=0.0, clamp_value=None"
+    ),
+    "megatron.weighted_squared_relu_impl": "input, weights",
+    "primus.bias_gelu_impl": "input, bias=None, row_mask=None",
+    "primus.bias_geglu_impl": "input, bias=None, row_mask=None, clamp_value=None",
+    "primus.bias_swiglu_impl": "input, bias=None, row_mask=None, clamp_value=None",
+    "primus.weighted_bias_geglu_impl": "input, bias=None, weights=None, row_mask=None, clamp_value=None",
+    "primus.weighted_bias_swiglu_impl": "input, bias=None, weights=None, row_mask=None, clamp_value=None",
+    "primus.weighted_bias_quick_geglu_impl": (
+        "input, bias=None, weights=None, row_mask=None, linear_offset=0.0, clamp_value=None"
+    ),
+}
+for forward, backward, rest in [
+    ("swiglu", "dswiglu", ", glu_interleave_size=0"),
+    ("clamped_swiglu", "clamped_dswiglu", ", limit=7.0, alpha=1.702, glu_linear_offset=1.0, glu_interleave_size=0"),
+    ("situglu", "dsituglu", ", beta1=4.0, beta2=25.0, glu_interleave_size=0"),
+    ("srelu", "dsrelu", ""),
+]:
+    shared = f"act_scales, quantizer=None{rest}"
+    SIGNATURES[f"transformer_engine.scaled_{forward}"] = f"input, {shared}"
+    SIGNATURES[f"transformer_engine.scaled_{backward}"] = f"grad, fwd_input, {shared}, compute_scale_grad=True"
+
+
+@pytest.mark.parametrize("module", compat.__all__)
+def test_signatures(module):
+    found = {}
+    for name in getattr(compat, module).__all__:
+        parameters = inspect.signature(getattr(getattr(compat, module), name)).parameters.values()
+        assert all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+        found[f"{module}.{name}"] = ", ".join(str(each.replace(annotation=each.empty)) for each in parameters)
+    assert found == {name: text for name, text in SIGNATURES.items() if name.startswith(f"{module}.")}
