@@ -1,0 +1,1 @@
+"""What `cupy_act.nn` is made of."""
