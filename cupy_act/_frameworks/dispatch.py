@@ -25,7 +25,8 @@ def constant(build: Callable[..., T], text: str, options: Mapping[str, Any]) -> 
     if torch is not None and torch.compiler.is_dynamo_compiling():
         from .torch import traced
 
-        return traced.constant(build.__module__, build.__name__, text, options)
+        plain = build.__wrapped__  # type: ignore[attr-defined]  # torch 2.11 cannot read a cache's own attributes
+        return traced.constant(plain.__module__, plain.__name__, text, options)
     try:
         return build(text, **options)
     except TypeError:
