@@ -3,6 +3,13 @@
 #pragma once
 #include "kernels/quantized_store.cuh"
 
+// Not a generic lambda, which NVRTC takes for a host function.
+template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use use) {
+  typename P::Index first = tile.lane.first, step = typename P::Index(blockDim.x) * Tile<P>::size;
+  for (; tile.lane.has(0); tile.lane.first += step) for_each_result(p, tile, use);
+  tile.lane.first = first;
+}
+
 template <class P> DEVICE void quantize_rows(const P& p) {
   using Index = typename P::Index;
   using Math = typename P::Math;
@@ -13,15 +20,10 @@ template <class P> DEVICE void quantize_rows(const P& p) {
     if (tile.lane.first == 0 && (in.is_live || !P::keep_scale)) p.scales.store(in.where, row, Index(0), scale.value);
   };
   if constexpr (P::sweeps) {
-    auto sweep = [&](auto use) {
-      Index first = tile.lane.first, step = Index(blockDim.x) * Tile<P>::size;
-      for (; tile.lane.has(0); tile.lane.first += step) for_each_result(p, tile, use);
-      tile.lane.first = first;
-    };
     u32 amax = 0;
-    sweep([&](Index, const RowInputs<P>&, const Math* y) { amax = greater(amax, amax_of(tile.lane, y)); });
+    sweep(p, tile, [&](Index, const RowInputs<P>&, const Math* y) { amax = greater(amax, amax_of(tile.lane, y)); });
     Scale scale = scale_of(p, reduce_row<P>(amax, Larger()));
-    sweep([&](Index row, const RowInputs<P>& in, const Math* y) { store(row, in, y, scale); });
+    sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(row, in, y, scale); });
   } else {
     for_each_result(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) {
       store(row, in, y, scale_of(p, reduce_row<P>(amax_of(tile.lane, y), Larger())));

@@ -32,6 +32,7 @@ def _checked(name: str, /, dtype: Any, block: Any, pow2: Any, amax_floor: Any, s
     )
     if layout != "row_major" and isinstance(block, str):
         raise ValueError(f"{name}: scale_layout {layout!r} needs a block of 32, 64 or 128, got {block!r}")
+    floor = abs(floor)  # kernels compare its bits, by which -0.0 would exceed every amax
     return _code(f"{name}: dtype", dtype), block, flag(f"{name}: pow2", pow2), floor, layout
 
 

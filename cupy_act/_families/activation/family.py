@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from ..._core.arrays import Spec, Specs, Views
-from ..._core.dtypes import FLOATS, Array
+from ..._core.dtypes import FLOATS, Array, name_of
 from ..._core.family import Axes, Family
 from ..._core.plan import Plan, Target
 from ..gradients import Gradient, gradient_axes
@@ -65,7 +65,11 @@ class ActivationBackward(Formula, Gradient):
         return gradient_axes(self.input_axes(inputs))
 
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
-        return plan.backward(self, views, kept, target)
+        return plan.backward(self._for(views["x"].dtype, views["dy"].dtype), views, kept, target)
 
     def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        host.backward(self, arrays, kept)
+        host.backward(self._for(name_of(arrays["x"].dtype), name_of(arrays["dy"].dtype)), arrays, kept)
+
+    def _for(self, x_dtype: str, dy_dtype: str) -> "ActivationBackward":
+        """FP8 codes of unknown origin stand for values of dy's dtype, in the arithmetic too."""
+        return self if x_dtype in FLOATS else self.replace(x_dtype=self.x_dtype or dy_dtype)

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from ..._core.dtypes import INTEGERS
 from ..._core.family import Family
 from ..registry import Arrays
 from .batching import batchable
@@ -28,7 +29,7 @@ def differentiable(family: Family, arrays: Arrays) -> Arrays:
 
     def forward(primals: Arrays) -> tuple[Arrays, _Residuals]:
         values = {name: primal.value for name, primal in primals.items()}
-        wrt = [name for name, primal in primals.items() if primal.perturbed and name not in family.integer_inputs]
+        wrt = [name for name, primal in primals.items() if primal.perturbed and inputs[name].dtype not in INTEGERS]
         results = _final(family.for_training(), values)
         saved = {name: results.get(f"saved_{name}", value) for name, value in values.items()}
         return {name: results[name] for name in result_names}, (saved, dict.fromkeys(wrt))
@@ -39,7 +40,7 @@ def differentiable(family: Family, arrays: Arrays) -> Arrays:
         flowing = {name for name, cotangent in cotangents.items() if not isinstance(cotangent, SymbolicZero)}
         if not (wrt and flowing):
             return (gradients,)
-        gradient = family.backward(tuple(wrt), inputs["x"].dtype)  # raises for a call that has none
+        gradient = family.for_training().backward(tuple(wrt), inputs["x"].dtype)  # raises for a call that has none
         if "y" in flowing:
             # Inside shard_map, the gradient of an array that all devices share is a sum over them.
             sums = {f"d{name}": in_mesh_order(everywhere - varying[name]) for name in wrt}

@@ -24,7 +24,9 @@ class Route:
         self.family, self.call, self.names = family, family.text, names
         self.results = family.result_names(names)
         self.stand_ins = [(names.index(n), f"saved_{n}") for n in names if f"saved_{n}" in self.results]
-        self.constant_results = [] if family.is_gradient else [name for name in self.results if name != "y"]
+        # Stand-ins stay in the graph, or a second derivative through them would silently be zero.
+        in_graph = {"y", *(name for _, name in self.stand_ins)}
+        self.constant_results = [] if family.is_gradient else [name for name in self.results if name not in in_graph]
         self._backward_calls: dict[Any, str] = {}
 
     def backward_call(self, needed: tuple[bool, ...], x_dtype: torch.dtype) -> str:
@@ -53,7 +55,7 @@ class CupyAct(_SingleLevelFunction):
                 if getattr(tensors[position], "activation_offloading", False):  # Megatron's offloading hook reads it
                     results[name].activation_offloading = True
             ctx.save_for_backward(*saved)
-        if route.constant_results:
+        if route.constant_results or route.stand_ins:
             ctx.mark_non_differentiable(*(results[name] for name in route.constant_results))
             ctx.set_materialize_grads(False)
         return tuple([results[name] for name in route.results])
@@ -66,8 +68,6 @@ class CupyAct(_SingleLevelFunction):
         arrays["dy"] = incoming[route.results.index("y")]
         if arrays["dy"] is None:
             return (None,) * len(ctx.needs_input_grad)
-        if route.stand_ins and torch.is_grad_enabled() and not arrays["dy"].requires_grad:
-            arrays["dy"] = arrays["dy"].detach().requires_grad_()  # or a second derivative would silently be zero
         gradients = dispatch.run(call, arrays, {})
         return None, None, *[gradients.get("d" + name) for name in route.names]
 
