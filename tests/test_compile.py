@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import cupy_act as ca
+from cupy_act._core.family import family_of
 from cupy_act._core.plan import Target
+from cupy_act._frameworks import run
+from cupy_act._ops.recipe import forward_call
 from tests.emulator import EmulatedArray
 from tests.emulator.nvrtc import compile_for, kernels_of
 
@@ -36,6 +39,34 @@ def every_function():
     for op in OPS:
         if not op.is_gated:
             op.backward(zeros(2, 8), zeros(2, 8), return_output=True)
+
+
+def fp8_main_job():
+    x, scale = zeros(512, 4096), zeros(512, dtype="f4")
+    for format in (ca.FP8(), ca.MXFP8("e5m2", "swizzled"), ca.FP8(block="row")):
+        ca.swiglu.quantize(x, row_scale=scale, format=format)
+    run(family_of(forward_call(ca.swiglu._text, save_input="e4m3")).for_training().text, {"x": x}, {})
+
+
+def fp8_others():
+    ca.swiglu.backward(zeros(4, 64), zeros(4, 128, dtype=ml_dtypes.float8_e4m3fn))
+    ca.identity.quantize(zeros(2, 70001), format=ca.FP8("e5m2", "row", pow2=True)).dequantize()
+    ca.identity.quantize(zeros(2, 33, dtype="f8"), format=ca.FP8(block="tensor")).dequantize()
+    ca.identity.quantize(zeros(2, 64), format=ca.FP8(block="tensor"), quant_scale=2)
+
+
+@pytest.mark.parametrize("architecture", [75, 89, 90, 120])
+@pytest.mark.parametrize("calls", [fp8_main_job, fp8_others])
+def test_fp8_compiles_without_a_warning(calls, architecture):
+    test_compiles_without_a_warning(calls, architecture)
+
+
+def test_fp8_converts_in_hardware_and_uses_no_local_memory_or_atomics():
+    for kernel in kernels_of(fp8_main_job):
+        ptx = compile_for(kernel, 90, ptx=True)[0].decode()
+        assert "ld.global.v4.b32" in ptx
+        assert "cvt.rn.satfinite" in ptx
+        assert not re.search(r"\.local|\batom\.|\bred\.", ptx)
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 90, 120])

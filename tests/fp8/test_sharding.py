@@ -1,0 +1,45 @@
+"""Sharding never changes FP8 results. JAX fixes its devices when it starts, so this runs in a process with four."""
+
+import re
+
+import jax
+import pytest
+
+import cupy_act as ca
+from tests.fp8 import reference
+from tests.fp8.checks import BLOCKS, ROW, SWIZZLED, TENSOR
+from tests.support.cases import BF16, SWIGLU, inputs
+from tests.support.compare import assert_within, ulp
+from tests.support.processes import finish, start
+
+
+def quantize_shards(format, spec, kind):
+    """Checks the results, and says whether the devices exchanged anything."""
+
+    def function(x, up):
+        q = ca.swiglu.quantize(x, up, format=format)
+        return q, q.dequantize()
+
+    arrays = inputs(SWIGLU, (8, 200), BF16, separate=True)
+    with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("a", "b"), (kind, kind))):
+        given = jax.device_put((arrays["x"], arrays["up"]), jax.NamedSharding(mesh, spec))
+        compiled = jax.jit(function).lower(*given).compile()
+        q, y = jax.device_get(compiled(*given))
+    reference.assert_quantized(format, q.data, q.scale, q.amax, SWIGLU.expected(arrays)["y"])
+    exact = reference.dequantized(format, q.data, q.scale)
+    assert_within(y, exact, ulp(exact, y.dtype) / 2)
+    return bool(re.search(r" (all-[a-z-]+|collective-[a-z]+)\(", compiled.as_text()))
+
+
+def on_four_devices():
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        for format in (BLOCKS, ROW, SWIZZLED, TENSOR):
+            assert quantize_shards(format, jax.P("a"), kind) == (format in (SWIZZLED, TENSOR)), format
+        assert quantize_shards(BLOCKS, jax.P("a", "b"), kind)
+    print(jax.device_count())
+
+
+@pytest.mark.bridge
+def test_rows_stay_local_unless_they_share_scales():
+    source = f"from {__name__} import on_four_devices; on_four_devices()"
+    assert finish(start(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4)) == "4"
