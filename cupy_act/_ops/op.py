@@ -51,7 +51,7 @@ class Op:
     Ops are immutable, hashable, picklable and equal by value. They come from the package, not from this class.
     """
 
-    _text: str
+    _text: str = ""  # torch 2.11 reads it from a blank instance when compiled code makes an op
     _plain_call: str
 
     __signature__ = InstanceSignature()

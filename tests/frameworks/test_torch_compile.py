@@ -169,7 +169,8 @@ def test_checkpointing_under_autocast(device):
 def test_only_the_inputs_are_saved(device):
     given, _ = upload(example(), device)
     function = compiled(swiglu)
-    saved = function(**given).grad_fn.saved_tensors
+    y = function(**given)  # torch 2.11 frees the saved tensors with it
+    saved = y.grad_fn.saved_tensors
     assert sorted(tensor.data_ptr() for tensor in saved) == sorted(tensor.data_ptr() for tensor in given.values())
 
 
