@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._core.expressions.graph import CONDITIONS, LARGEST_CONSTANT, LEAVES, MAX_OPERATIONS, Graph
+from .._core.expressions.graph import CONDITIONS, LARGEST_CONSTANT, LEAVES, MAX_OPERATIONS, Graph, conditions_taken_by
 
 _USE_MATH = "build the formula from arithmetic, comparisons and cupy_act.math, as in ca.math.exp(x)"
 _TOO_LARGE = f"a formula may have at most {MAX_OPERATIONS} distinct operations; simplify it, or split it into two ops"
@@ -48,7 +48,8 @@ class Expression:
     __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
     __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
-    __and__, __or__ = _binary("and"), _binary("or")
+    __and__, __rand__ = _binary("and"), _binary("and", True)
+    __or__, __ror__ = _binary("or"), _binary("or", True)
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
 
@@ -81,9 +82,13 @@ def _as_expression(value: Any) -> Expression:
             f"a constant must be a number, got {type(value).__name__}; write float(value), make it a parameter, "
             "or pass an array as bias or row_scale when you call the op"
         )
-    if not abs(value := float(value)) <= LARGEST_CONSTANT:  # type: ignore[arg-type,unused-ignore]
-        raise ValueError(f"a constant must be finite in float32, got {value}; use a smaller one")
-    return Expression("constant", value + 0.0)
+    try:
+        constant = float(value)  # type: ignore[arg-type,unused-ignore]
+    except OverflowError:
+        constant = np.inf
+    if not abs(constant) <= LARGEST_CONSTANT:
+        raise ValueError(f"a constant must be finite in float32, got {constant}; use a smaller one")
+    return Expression("constant", constant + 0.0)
 
 
 def _as_number(value: Any) -> Expression:
@@ -101,7 +106,7 @@ def _as_condition(value: Any) -> Expression:
 
 
 def apply(kind: str, *operands: Any) -> Expression:
-    conditions = len(operands) if kind in ("and", "or", "not") else int(kind == "where")
+    conditions = conditions_taken_by(kind)
     return Expression(kind, *map(_as_condition, operands[:conditions]), *map(_as_number, operands[conditions:]))
 
 

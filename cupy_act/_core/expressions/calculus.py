@@ -47,6 +47,10 @@ class _Builder(Graph):
             return self("expm1", z)
         if self.value(a) == 1 and (z := self.inside(b, "sigmoid")) is not None:
             return self("sigmoid", self("neg", z))
+        if self.value(a) == 1 and (z := self.inside(b, "exp")) is not None:
+            return self("neg", self("expm1", z))
+        if self.value(a) == 1 and (kind := self.nodes[b][0]) in ("tanh", "erf"):  # both are odd
+            return self("add", a, self(kind, self("neg", self.nodes[b][1])))
         return a if self.value(b) == 0 else self("neg", b) if self.value(a) == 0 else None
 
     def _mul(self, a: int, b: int) -> int | None:
@@ -54,7 +58,7 @@ class _Builder(Graph):
 
     def _div(self, a: int, b: int) -> int | None:
         if (term := self._one_plus(b)) is not None and (z := self.inside(term, "exp")) is not None:
-            return self("mul", a, self("sigmoid", self("neg", z)))
+            return self("sigmoid", z) if a == term else self("mul", a, self("sigmoid", self("neg", z)))
         return None
 
     def _neg(self, a: int) -> int | None:
@@ -87,17 +91,29 @@ class _Derivative:
     def __init__(self, graph: _Builder, result: int) -> None:
         self.g, self.zero = graph, graph.add("constant", 0.0)
         self.slopes: dict[int, int] = {}
+        self._can_be_off: list[bool] = []
         for number in graph.needed_for([result]):
             self.slopes[number] = self._of(number)
+
+    def _is_switched(self, slope: int) -> bool:
+        """Whether `where`s can set this slope to 0."""
+        known = self._can_be_off
+        for number in range(len(known), slope + 1):
+            kind, parts = self.g.nodes[number][0], [known[operand] for operand in self.g.operands(number)]
+            is_off = all(parts) if kind in ("add", "sub", "neg") else kind == "where" and any(parts[1:])
+            known.append(is_off or number == self.zero)
+        return known[slope]
 
     def _times(self, factor: int, slope: int) -> int:
         """A slope that a `where` has set to 0 stays 0 under any factor, as in sqrt(relu(x))."""
         g, (kind, *operands) = self.g, self.g.nodes[slope]
         if slope == self.zero:
             return slope
-        if kind == "where" and self.zero in operands[1:]:
+        if not self._is_switched(slope):
+            return g("mul", factor, slope)
+        if kind == "where" and all(o == self.zero or not self._is_switched(o) for o in operands[1:]):
             return g("where", operands[0], *(o if o == self.zero else g("mul", factor, o) for o in operands[1:]))
-        return g("mul", factor, slope)
+        return g("where", g("eq", slope, 0.0), 0.0, g("mul", factor, slope))
 
     def _plus(self, a: int, b: int) -> int:
         return a if b == self.zero else self.g("add", a, b)
@@ -140,7 +156,10 @@ class _Derivative:
             return self._plus(self._times(b, da), self._times(a, db))
         if kind == "div":
             return self._times(g("div", 1.0, b), g("sub", da, self._times(y, db)))
-        by_base = self._times(g("mul", b, g("pow", a, g("sub", b, 1.0))), da)
+        power_rule = g("mul", b, g("pow", a, g("sub", b, 1.0)))
+        if g.value(b) is None:  # x**0 is flat at 0 too
+            power_rule = g("where", g("eq", b, 0.0), 0.0, power_rule)
+        by_base = self._times(power_rule, da)
         return self._plus(by_base, self._times(g("where", g("eq", y, 0.0), 0.0, g("mul", y, g("log", a))), db))
 
     def _slope_of_function(self, kind: str, y: int, a: int) -> int:

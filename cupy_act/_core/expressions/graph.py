@@ -24,6 +24,15 @@ _ARITY = {
 Node = tuple[Any, ...]
 
 
+def conditions_taken_by(kind: str) -> int:
+    """How many operands are conditions. They come first, and the others are numbers."""
+    return {"and": 2, "or": 2, "not": 1, "where": 1}.get(kind, 0)
+
+
+def is_parameter_name(name: object) -> bool:
+    return isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name)
+
+
 class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -54,18 +63,34 @@ class Graph:
     @classmethod
     def from_text(cls, text: str) -> tuple["Graph", tuple[str, ...]]:
         """The text may come from a file, and its numbers go into CUDA source, so every part is checked."""
-        parameters, nodes = json.loads(text)
         graph = cls()
-        is_sound = bool(nodes) and all(name.isidentifier() and not keyword.iskeyword(name) for name in parameters)
-        for number, (kind, *rest) in enumerate(nodes):
-            if kind == "constant":
-                is_sound &= len(rest) == 1 and type(rest[0]) is float and abs(rest[0]) <= LARGEST_CONSTANT
-            else:
-                end = len(parameters) if kind == "parameter" else number
-                is_sound &= len(rest) == {"x": 0, "parameter": 1, **_ARITY}.get(kind)
-                is_sound &= all(type(operand) is int and 0 <= operand < end for operand in rest)
-            if not is_sound or graph.add(kind, *rest) != number:
-                break
-        if not is_sound or len(graph.nodes) != len(nodes):
+        try:
+            parameters, nodes = json.loads(text)
+            is_sound = (
+                type(parameters) is list
+                and all(is_parameter_name(name) for name in parameters)
+                and len(set(parameters)) == len(parameters)
+                and sum(kind not in LEAVES for kind, *_ in nodes) <= MAX_OPERATIONS
+                and all(graph._fits(n, len(parameters)) and graph.add(*n) == i for i, n in enumerate(nodes))
+                and nodes[-1][0] not in CONDITIONS
+            )
+        except (TypeError, ValueError, LookupError, RecursionError):
+            is_sound = False
+        if not is_sound:
             raise ValueError("cupy_act: a stored formula is damaged, or was saved by a newer version")
         return graph, tuple(parameters)
+
+    def _fits(self, node: list[Any], parameters: int) -> bool:
+        """Whether the node may come next."""
+        kind, *rest = node
+        if kind == "constant":
+            return len(rest) == 1 and type(rest[0]) is float and abs(rest[0]) <= LARGEST_CONSTANT
+        end = parameters if kind == "parameter" else len(self.nodes)
+        if len(rest) != {"x": 0, "parameter": 1, **_ARITY}.get(kind):
+            return False
+        if not all(type(operand) is int and 0 <= operand < end for operand in rest):
+            return False
+        return kind in LEAVES or all(
+            (self.nodes[operand][0] in CONDITIONS) == (position < conditions_taken_by(kind))
+            for position, operand in enumerate(rest)
+        )

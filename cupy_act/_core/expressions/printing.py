@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,12 +38,13 @@ def formula_text(graph: Graph, parameters: Sequence[str]) -> str:
     trees: list[ast.expr] = []
     depths: list[int] = []
     named: list[str] = []
+    free_names = (name for count in itertools.count(1) if (name := f"t_{count}") not in parameters)
     for number, (kind, *rest) in enumerate(graph.nodes):
         operands = graph.operands(number)
         tree = _operation(kind, [trees[o] for o in operands]) if operands else _leaf(kind, rest, parameters)
         depth = max((depths[operand] + 1 for operand in operands), default=0)
         if uses[number] and (depth > _DEEPEST or (depth > 1 and uses[number] > 1)):
-            name = f"t_{len(named) + 1}"
+            name = next(free_names)
             named.append(f"{name} = {ast.unparse(tree)}")
             tree, depth = ast.Name(name), 0
         trees.append(tree)
