@@ -69,8 +69,27 @@ def test_fp8_converts_in_hardware_and_uses_no_local_memory_or_atomics():
         assert not re.search(r"\.local|\batom\.|\bred\.", ptx)
 
 
+def defined_functions():
+    m = ca.math
+    functions = [getattr(m, name) for name in m.__all__ if name not in ("minimum", "maximum", "where")]
+
+    def everything(x, p):
+        chosen = m.where((x > 0) & ~(x >= p) | (x == 3), m.minimum(x, p), m.maximum(x, -1))
+        return sum(function(x) for function in functions) + chosen / x**p
+
+    def oddities(x, unused):
+        return m.where(True, m.sqrt(1e-44), 1e-60) + m.exp(1) / 0
+
+    for op, dtype in [
+        (ca.define("everything", everything, p=2), "f4"),
+        (ca.define("everything", everything, p=2).gated(), "f8"),
+        (ca.define("oddities", oddities, unused=1), "f4"),
+    ]:
+        op.backward(zeros(2, 1 if op.is_gated else 2), zeros(2, 2, dtype=dtype), return_output=True)
+
+
 @pytest.mark.parametrize("architecture", [75, 80, 90, 120])
-@pytest.mark.parametrize("calls", [main_job, awkward_layouts, every_function])
+@pytest.mark.parametrize("calls", [main_job, awkward_layouts, every_function, defined_functions])
 def test_compiles_without_a_warning(calls, architecture):
     for kernel in kernels_of(calls):
         cubin, log = compile_for(kernel, architecture)

@@ -17,7 +17,7 @@ SHARED_NAMES = [
 ]
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", [name for name in SUBJECTS if not name.startswith("defined.")])
 def test_get_finds_every_op_by_its_name(name):
     op = SUBJECTS[name].op
     assert ca.get(op.name) == op

@@ -47,6 +47,23 @@ GATED = {
     "swiglu_oai": Subject(ca.swiglu_oai, FUNCTIONS["quick_gelu"], True, {"limit": 7.0, "offset": 1.0}),
     "situ_glu": Subject(ca.situ_glu, FUNCTIONS["situ"], True, {"up_cap": 25.0}),
 }
+
+# Defined ops, written as the textbooks have them.
+STAR_RELU = Subject(
+    ca.define("star_relu", lambda x, s, b: s * ca.math.relu(x) ** 2 + b, s=0.8944, b=-0.4472),
+    reference.Function(
+        lambda a, s, b: s * np.maximum(a, 0) ** 2 + b,
+        lambda a, s, b: 2 * s * np.maximum(a, 0),
+        {"s": 0.8944, "b": -0.4472},
+    ),
+    False,
+)
+_OWN_SILU = ca.define("own_silu", lambda x: x / (1 + ca.math.exp(-x)))
+_OWN_GELU = ca.define("own_gelu", lambda x: 0.5 * x * (1 + ca.math.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))))
+UNARY["defined.silu"] = Subject(_OWN_SILU, FUNCTIONS["silu"], False)
+UNARY["defined.gelu_tanh"] = Subject(_OWN_GELU, FUNCTIONS["gelu_tanh"], False)
+GATED["defined.star_relu.gated"] = GATED_STAR_RELU = Subject(STAR_RELU.op.gated(), STAR_RELU.function, True)
+
 SUBJECTS = UNARY | GATED
 SILU, SWIGLU = SUBJECTS["silu"], SUBJECTS["swiglu"]
 
