@@ -28,11 +28,12 @@ from ._ops.builtin import (
     tanh,
 )
 from ._ops.define import define
+from ._ops.deltanet import causal_conv1d, decay_gate, gated_rms_norm, l2_norm
 from ._ops.fp8 import FP8, MXFP8, Quantized
 from ._ops.op import Op
 
 if _typing.TYPE_CHECKING:
-    from . import math
+    from . import math as math  # not in __all__, where it would hide Python's
 else:
 
     def __getattr__(name: str) -> object:
@@ -48,7 +49,10 @@ __all__ = [
     "Grads",
     "Op",
     "Quantized",
+    "causal_conv1d",
+    "decay_gate",
     "define",
+    "gated_rms_norm",
     "geglu",
     "geglu_tanh",
     "gelu",
@@ -56,7 +60,7 @@ __all__ = [
     "get",
     "glu",
     "identity",
-    "math",
+    "l2_norm",
     "mish",
     "quick_geglu",
     "quick_gelu",
@@ -74,5 +78,5 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must outlive any move of the private ones.
-for _public in (FP8, MXFP8, Grads, Op, Quantized):
+for _public in (FP8, MXFP8, Grads, Op, Quantized, *map(type, (causal_conv1d, decay_gate, gated_rms_norm, l2_norm))):
     _public.__module__ = __name__

@@ -17,6 +17,8 @@ DEVICE float with_sign(float a, float sign) { return copysignf(a, sign); }
 DEVICE double with_sign(double a, double sign) { return copysign(a, sign); }
 DEVICE float reciprocal(float a) { return quick_reciprocal(a); }
 DEVICE double reciprocal(double a) { return 1 / a; }
+DEVICE float inverse_root(float a) { return rsqrtf(a); }
+DEVICE double inverse_root(double a) { return 1 / sqrt(a); }
 
 // exp(factor a). The factor shares its multiplication with the change of base.
 DEVICE float exp_times(float factor, float a) { return quick_exp2(factor * 1.44269504f * a); }

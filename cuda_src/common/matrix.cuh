@@ -12,8 +12,8 @@ template <class Index, int Chunk, int Chunks, int Step, bool Ragged> struct Lane
 
   DEVICE Index column(int i) const { return first + (i / Chunk * Step + i % Chunk); }
   DEVICE bool has(int i) const { return column(Ragged ? i : i / Chunk * Chunk) < width; }
-  // The same columns in a row that has two values for each.
-  DEVICE Lane<Index, 2 * Chunk, Chunks, 2 * Step, Ragged> doubled() const { return {2 * first, 2 * width}; }
+  // The same columns in a row that has N values for each.
+  template <int N> DEVICE Lane<Index, N * Chunk, Chunks, N * Step, Ragged> times() const { return {N * first, N * width}; }
 };
 
 // A thread's values as they were loaded. Decoding waits for the load, so it is put off until the value is needed.

@@ -52,7 +52,7 @@ template <class Packed, int Run, bool GateFirst> struct Woven {
   };
 
   template <class L, class R> DEVICE auto load(const L& lane, const R& row) const {
-    auto values = packed.load(lane.doubled(), row);
+    auto values = packed.load(lane.template times<2>(), row);
     return Both<decltype(values)>{values};
   }
 
@@ -63,6 +63,6 @@ template <class Packed, int Run, bool GateFirst> struct Woven {
       values[position(i, true)] = gate[i];
       values[position(i, false)] = up[i];
     }
-    packed.store(lane.doubled(), row, values);
+    packed.store(lane.template times<2>(), row, values);
   }
 };

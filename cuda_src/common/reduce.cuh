@@ -1,6 +1,7 @@
 // Reductions within a block, always in the same order. Every thread of the block must call them.
 #pragma once
 #include "common/math.cuh"
+#include "common/matrix.cuh"
 
 struct Add {
   template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
@@ -21,7 +22,7 @@ template <class P, class T, class Combine = Add> DEVICE T reduce_row(T value, Co
     T* of_warp = shared_memory<T>() + threadIdx.y * warps;
     if (lane == 0) of_warp[threadIdx.x / warp_size] = value;
     block_barrier();
-    value = reduce_lanes<warp_size>(lane < warps ? of_warp[lane] : T(0), combine);
+    value = reduce_lanes<warp_size>(lane < warps ? of_warp[lane] : T(), combine);
     if constexpr (P::loops) block_barrier();
   }
   return value;
@@ -45,4 +46,14 @@ template <int N, class T> DEVICE void sum_down(T (&values)[N], int position, int
 // Over the threads with one threadIdx.x.
 template <int N, class T> DEVICE void sum_columns(T (&values)[N]) {
   sum_down(values, threadIdx.x, blockDim.x, threadIdx.y, blockDim.y);
+}
+
+// Leaves the band's sums in its row of `partials`, if there are any. Shared memory may have been in use just before.
+template <class Partials, class L, class Index, int N, class T>
+DEVICE void store_column_sums(const Partials& partials, const L& lane, Index band, T (&values)[N]) {
+  if constexpr (!same<Partials, Absent>) {
+    block_barrier();
+    sum_columns(values);
+    if (threadIdx.y == 0) partials.store(lane, Row<Index>{band}, values);
+  }
 }

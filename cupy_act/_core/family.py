@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 from .arrays import Shape, Spec, Specs, Views
-from .dtypes import Array
+from .dtypes import FLOATS, Array
 from .plan import Plan, Target
 
 FORMAT = 1
@@ -114,6 +114,11 @@ class Family(ABC):
     def require_dtype(self, name: str, spec: Spec, *allowed: str) -> None:
         if spec.dtype not in allowed:
             raise TypeError(f"{self.name}: {name} must have dtype {_one_of(allowed)}, got {spec.dtype}")
+
+    def require_floats(self, inputs: Specs) -> None:
+        for name, spec in inputs.items():
+            if name not in self.integer_inputs:
+                self.require_dtype(name, spec, *FLOATS)
 
     def require_shape(self, name: str, spec: Spec, *allowed: Shape) -> None:
         if not any(len(shape) == len(spec.shape) and shape == spec.shape for shape in allowed):

@@ -26,6 +26,11 @@ class Grads:
     bias: Any = None
     up_bias: Any = None
     row_scale: Any = None
+    weight: Any = None
+    history: Any = None
+    gate: Any = None
+    a_log: Any = None
+    dt_bias: Any = None
     y: Any = None
 
 

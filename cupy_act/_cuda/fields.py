@@ -87,7 +87,7 @@ def widest_access(view: View, most: int) -> int:
     """How many elements, up to `most`, every row can move in one aligned instruction."""
     if view.strides[-1] != view.itemsize:
         return 1
-    bits = VECTOR_BYTES | view.misalignment + view.offset | most * view.itemsize
+    bits = VECTOR_BYTES | view.misalignment + view.offset | (most & -most) * view.itemsize
     for stride in view.strides[:-1]:
         bits |= stride
     return (bits & -bits) // view.itemsize

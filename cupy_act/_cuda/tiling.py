@@ -164,7 +164,7 @@ def _even_share(threads: int, most: int, multiple: int) -> int:
     return round_up(ceil_div(threads, ceil_div(threads, most)), multiple)
 
 
-def _rows_down(across: int, block_threads: int) -> int:
+def rows_down(across: int, block_threads: int) -> int:
     return 1 << max(block_threads // across, 1).bit_length() - 1
 
 
@@ -173,7 +173,7 @@ def independent(columns: Columns) -> Tiling:
     across = columns.threads
     if across > BLOCK_THREADS:
         across = _even_share(across, BLOCK_THREADS, max(columns.strip, 8))
-    down = _rows_down(across, BLOCK_THREADS)
+    down = rows_down(across, BLOCK_THREADS)
     return Tiling(columns, across, down, down)
 
 
@@ -184,7 +184,7 @@ def reducing_rows(columns: Columns, most_across: int = MAX_THREADS // 2) -> Tili
         across = next_power_of_two(threads)
     else:
         across = _even_share(threads, most_across if threads <= most_across else BLOCK_THREADS, WARP)
-    down = _rows_down(across, ROW_BLOCK_THREADS)
+    down = rows_down(across, ROW_BLOCK_THREADS)
     return Tiling(columns, across, down, down, min(across, WARP))
 
 
@@ -198,11 +198,27 @@ def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target
         across //= 2
     while across < BLOCK_THREADS and 4 * rows * (ceil_div(columns.threads, across) - 1) > target.partial_sum_bytes:
         across *= 2
-    down = BLOCK_THREADS // across
-    tiles = ceil_div(columns.threads, across)
+    return in_tall_bands(Tiling(columns, across, 1, 1, min(across, WARP)), rows, band_bytes, target)
+
+
+def in_tall_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:
+    """Bands tall enough that adding up their columns costs little, but enough of them to fill the GPU."""
+    down = rows_down(tiles.across, BLOCK_THREADS)
     height = down * SUMMING_TURNS
-    while height > 4 * down and ceil_div(rows, height) * tiles < target.busy_blocks:
+    while height > 4 * down and ceil_div(rows, height) * tiles.tiles < target.busy_blocks:
         height //= 2
+    return within_budget(tiles._replace(down=down, height=height), rows, band_bytes, target)
+
+
+def within_budget(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:
+    height = tiles.height
     while height < rows and ceil_div(rows, height) * band_bytes > target.partial_sum_bytes:
         height *= 2
-    return Tiling(columns, across, down, height, min(across, WARP))
+    return tiles._replace(height=height)
+
+
+def with_turns(tiles: Tiling, turns: int, rows: int, target: Target) -> Tiling:
+    """Gives each thread up to `turns` rows, a power of two, as long as that leaves many blocks."""
+    while turns > 1 and rows * tiles.tiles < 4 * turns * tiles.down * target.busy_blocks:
+        turns //= 2
+    return tiles._replace(height=tiles.down * turns)

@@ -15,16 +15,6 @@ _SUM_THREADS = 512
 _TERMS_PER_THREAD = 8
 
 
-class Workspace:
-    def __init__(self) -> None:
-        self.size = 0
-
-    def take(self, shape: Shape, dtype: str) -> View:
-        view = View.of(WORKSPACE, Spec(shape, dtype), offset=self.size)
-        self.size += round_up(max(math.prod(shape), 1) * ITEMSIZE[dtype], 128)
-        return view
-
-
 class Sum(NamedTuple):
     """`result`, read in row-major order, is the sums down the columns of `partials`, segment after segment."""
 
@@ -35,17 +25,46 @@ class Sum(NamedTuple):
     wanted: View | None = None  # a flag for each element of the result
 
 
-def sum_partials(sums: Sequence[Sum], target: Target) -> list[Launch]:
-    """No launch or one."""
+class Workspace:
+    def __init__(self) -> None:
+        self.size = 0
+        self.sums: list[Sum] = []
+
+    def take(self, shape: Shape, dtype: str) -> View:
+        view = View.of(WORKSPACE, Spec(shape, dtype), offset=self.size)
+        self.size += round_up(max(math.prod(shape), 1) * ITEMSIZE[dtype], 128)
+        return view
+
+    def partials_for(self, result: View | None, bands: int, dtype: str) -> View | None:
+        """A row for each band to leave its part of `result` in, flattened."""
+        if result is None:
+            return None
+        partials = self.take((bands, math.prod(result.shape)), dtype)
+        self.sums.append(Sum(partials, result))
+        return partials
+
+    def add_up(self, target: Target) -> list[Launch]:
+        """No launch or one."""
+        return _sum_partials(self.sums, target)
+
+
+def _depth(terms: int, elements: int, columns: int) -> int:
+    """How many threads share an element. Fewer neighbours read worse, but spread a few long sums over the GPU."""
+    wanted = next_power_of_two(ceil_div(terms, _TERMS_PER_THREAD))
+    side_by_side = min(next_power_of_two(columns), WARP // 2)
+    while side_by_side > 1 and elements < 64 * side_by_side:
+        side_by_side //= 2
+    return min(wanted, _SUM_THREADS // side_by_side)
+
+
+def _sum_partials(sums: Sequence[Sum], target: Target) -> list[Launch]:
     joined, blocks = None, 0
     for job in sums:
         terms, columns = job.partials.shape
         elements = job.segments * columns
         if not elements:
             continue
-        side_by_side = min(next_power_of_two(elements), WARP // 2)
-        depth = next_power_of_two(ceil_div(terms, job.segments * _TERMS_PER_THREAD))
-        depth = min(depth, _SUM_THREADS // side_by_side)
+        depth = _depth(ceil_div(terms, job.segments), elements, columns)
         first, blocks = blocks, blocks + ceil_div(elements, _SUM_THREADS // depth)
         result = job.result if job.result.shape else job.result.reshaped((1,), (0,))
         parts = [

@@ -1,16 +1,37 @@
-"""What all backward calls share: a gradient is described like its input."""
+"""What forward and backward calls share: one set of checks and axes, and gradients that look like their inputs."""
 
 import dataclasses
+from abc import abstractmethod
 from collections.abc import Collection
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from .._core.arrays import Spec, Specs
 from .._core.dtypes import FLOATS
 from .._core.family import Axes, Family
 
 
+class Differentiable(Family):
+    """What a formula states once, for both directions."""
+
+    @abstractmethod
+    def y_spec(self, inputs: Specs) -> Spec:
+        """Check the inputs, and describe the forward result."""
+
+    @abstractmethod
+    def input_axes(self, inputs: Specs) -> Axes:
+        """The axes of the inputs, and of the forward results."""
+
+
+class Forward(Differentiable):
+    def outputs(self, inputs: Specs) -> dict[str, Spec]:
+        return {"y": self.y_spec(inputs)}
+
+    def axes(self, inputs: Specs) -> Axes:
+        return self.input_axes(inputs)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gradient(Family):
+class Backward(Differentiable):
     is_gradient = True
     differentiable: ClassVar[tuple[str, ...]]
 
@@ -21,8 +42,14 @@ class Gradient(Family):
         wanted = [name for name in self.differentiable if name in inputs and (self.wrt is None or name in self.wrt)]
         return tuple(f"d{name}" for name in wanted) + ("y",) * self.return_output
 
-    def gradient_specs(self, inputs: Specs, y: Spec) -> dict[str, Spec]:
-        """The results, given what the forward call would return."""
+    @classmethod
+    def of(cls, forward: Family, **more: Any) -> Self:
+        """The backward call with the forward call's options."""
+        shared = {field.name for field in dataclasses.fields(cls)} & {f.name for f in dataclasses.fields(forward)}
+        return cls(**{name: getattr(forward, name) for name in shared} | more)
+
+    def outputs(self, inputs: Specs) -> dict[str, Spec]:
+        y = self.y_spec(inputs)
         self.require_dtype("dy", inputs["dy"], *FLOATS)
         self.require_shape("dy", inputs["dy"], y.shape)
         present = [name for name in self.differentiable if name in inputs]
@@ -33,11 +60,11 @@ class Gradient(Family):
                 )
         return {name: y if name == "y" else inputs[name[1:]] for name in self.result_names(inputs)}
 
-
-def gradient_axes(forward: Axes) -> Axes:
-    return Axes(
-        {**forward.labels, **{f"d{name}": labels for name, labels in forward.labels.items()}},
-        forward.whole,
-        {**forward.shapes, **{f"d{name}": shape for name, shape in forward.shapes.items()}},
-        forward.batched | {f"d{name}" for name in forward.batched},
-    )
+    def axes(self, inputs: Specs) -> Axes:
+        forward = self.input_axes(inputs)
+        return Axes(
+            {**forward.labels, **{f"d{name}": labels for name, labels in forward.labels.items()}},
+            forward.whole,
+            {**forward.shapes, **{f"d{name}": shape for name, shape in forward.shapes.items()}},
+            forward.batched | {f"d{name}" for name in forward.batched},
+        )

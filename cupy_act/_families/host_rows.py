@@ -1,13 +1,13 @@
 """Block-wise access to NumPy arrays of any rank and strides, so that temporaries stay small and in cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._core.arrays import Shape
-from .._core.dtypes import Array, rounded_once
+from .._core.dtypes import NUMPY, Array, math_dtype, name_of, rounded_once
 
 BLOCK_ELEMENTS = 1 << 15
 
@@ -45,3 +45,30 @@ class HostRows:
 
     def write(self, values: Array, rows: slice | Array, *columns: slice) -> None:
         self.array[*self._index(rows), *columns] = rounded_once(values, self.array.dtype)
+
+
+class RowBlocks:
+    """The arrays of a call that are shaped like x. Iterating gives spans of whole rows."""
+
+    def __init__(self, arrays: Mapping[str, Array], like_x: Iterable[str]) -> None:
+        x = arrays["x"]
+        self.math, self.width = NUMPY[math_dtype(name_of(x.dtype))], x.shape[-1]
+        self._rows = math.prod(x.shape[:-1])
+        self._sheets = {name: HostRows(arrays[name], x.ndim - 1) for name in like_x if name in arrays}
+
+    def __iter__(self) -> Iterator[slice]:
+        return row_spans(0, self._rows, self.width)
+
+    def read(self, name: str, rows: slice) -> Array:
+        return self._sheets[name].read(rows).astype(self.math, copy=False)
+
+    def write(self, results: Mapping[str, Array], rows: slice) -> None:
+        """Those that the call has."""
+        for name in results.keys() & self._sheets.keys():
+            self._sheets[name].write(results[name], rows)
+
+
+def store(arrays: Mapping[str, Array], name: str, values: Array) -> None:
+    """Fills a whole result, if the call has it."""
+    if name in arrays:
+        arrays[name][...] = rounded_once(values, arrays[name].dtype)

@@ -4,7 +4,6 @@ One autograd function covers the layer, because the order of its backward steps 
 gradient is far larger than the rows, so the second is made last, when only the activation's output is left beside it.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -36,7 +35,6 @@ def experts(op: Op, tensors: Tensors, recompute: bool) -> Tensor:
     return _Experts.apply(*settings, *tensors.values())  # type: ignore[no-untyped-call,unused-ignore]
 
 
-@functools.lru_cache(maxsize=256)
 def _training_call(call: str, /) -> str:
     return family_of(call).for_training().text
 

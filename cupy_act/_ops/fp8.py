@@ -1,7 +1,6 @@
 """FP8 formats, and the result of quantising."""
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
 from .._core.results import container
@@ -20,7 +19,6 @@ def _code(what: str, dtype: Any) -> str:
     return next((short for short, long in _CODES.items() if name == long), None) or one_of(*_CODES)(what, dtype)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
 def _checked(name: str, /, dtype: Any, block: Any, pow2: Any, amax_floor: Any, scale_layout: Any) -> tuple[Any, ...]:
     block = block if isinstance(block, str) else whole_number(f"{name}: block", block)
     if block not in (32, 64, 128, "row", "tensor"):
@@ -88,7 +86,6 @@ def scaling_of(what: str, format: Any) -> dict[str, Any]:
     return dict(code=_CODES[dtype], block=block, pow2=pow2, amax_floor=floor, scale_layout=layout, exponents=exponents)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
 def _dequantize_call(name: str, /, **scaling: Any) -> str:
     return Dequantize(name=name, **scaling).text
 

@@ -23,8 +23,6 @@ _GATED_NAMES = {
     "sigmoid": "glu",
 }
 
-_cached = functools.lru_cache(maxsize=1024, typed=True)
-
 
 class Recipe(NamedTuple):
     """Its text is what a pickled op stores."""
@@ -88,7 +86,7 @@ class Recipe(NamedTuple):
         }
 
 
-@_cached
+@functools.lru_cache(maxsize=1024)
 def recipe_of(text: str) -> Recipe:
     fields = json.loads(text)
     if fields.pop("format") > FORMAT:
@@ -96,22 +94,18 @@ def recipe_of(text: str) -> Recipe:
     return Recipe(**fields)
 
 
-@_cached
 def op_name(text: str, /) -> str:
     return recipe_of(text).name
 
 
-@_cached
 def is_gated(text: str, /) -> bool:
     return recipe_of(text).gated
 
 
-@_cached
 def with_options(text: str, /, **options: Any) -> str:
     return recipe_of(text).changed(options).text
 
 
-@_cached
 def gated(text: str, /) -> str:
     recipe = recipe_of(text)
     if recipe.gated:
@@ -120,12 +114,10 @@ def gated(text: str, /) -> str:
     return recipe._replace(name=name or f"gated_{recipe.name}", gated=True).text
 
 
-@_cached
 def forward_call(text: str, /, **options: Any) -> str:
     return ActivationForward(**recipe_of(text).formula(options)).text
 
 
-@_cached
 def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any) -> str:
     recipe = recipe_of(text)
     return ActivationBackward(
@@ -135,7 +127,6 @@ def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any)
     ).text
 
 
-@_cached
 def quantize_call(text: str, /, *, quant_scale: Any = None, **options: Any) -> str:
     """The format's fields come with the options, each under its name with a "format." before it."""
     recipe = recipe_of(text)

@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping
 
 from ..._core.arrays import Spec, Specs, Views
 from ..._core.dtypes import FLOATS, Array, name_of
-from ..._core.family import Axes, Family
+from ..._core.family import Family
 from ..._core.plan import Plan, Target
-from ..gradients import Gradient, gradient_axes
+from ..gradients import Backward, Forward
 from . import host, plan
 from .formula import SAVED_DTYPE, Formula
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActivationForward(Formula):
+class ActivationForward(Formula, Forward):
     kind = "activation"
 
     saves: bool = False  # whether the FP8 copy that `save_input` asks for is needed
@@ -22,12 +22,8 @@ class ActivationForward(Formula):
         return ("y", *(f"saved_{name}" for name in ("x", "up") if self.saves and name in inputs))
 
     def outputs(self, inputs: Specs) -> dict[str, Spec]:
-        x = inputs["x"]
-        saved = dict.fromkeys(self.result_names(inputs)[1:], Spec(x.shape, SAVED_DTYPE))
-        return {"y": Spec(self.y_shape(inputs), self.out_dtype or x.dtype), **saved}
-
-    def axes(self, inputs: Specs) -> Axes:
-        return self.input_axes(inputs)
+        saved = dict.fromkeys(self.result_names(inputs)[1:], Spec(inputs["x"].shape, SAVED_DTYPE))
+        return {"y": self.y_spec(inputs), **saved}
 
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.forward(self, views, kept, target)
@@ -39,30 +35,26 @@ class ActivationForward(Formula):
         return self.replace(saves=self.save_input is not None)
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
-        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(Formula)}
-        return ActivationBackward(**shared, wrt=wrt).replace(x_dtype=x_dtype if self.saves else None)
+        return ActivationBackward.of(self, wrt=wrt, x_dtype=x_dtype if self.saves else None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActivationBackward(Formula, Gradient):
+class ActivationBackward(Formula, Backward):
     kind = "activation_backward"
     differentiable = ("x", "up", "bias", "up_bias", "row_scale")
-
-    def check_x_dtype(self, x: Spec) -> None:
-        self.require_dtype("x", x, *FLOATS, SAVED_DTYPE, *(("uint8",) if self.save_input else ()))
 
     def takes_integers(self, name: str, dtype: str) -> bool:
         return super().takes_integers(name, dtype) or bool(self.save_input and name in ("x", "up") and dtype == "uint8")
 
     def outputs(self, inputs: Specs) -> dict[str, Spec]:
-        shape, x = self.y_shape(inputs), inputs["x"]
-        if x.dtype not in FLOATS:
-            x = Spec(x.shape, self.x_dtype or inputs["dy"].dtype)
-        unsaved = {name: x if name in ("x", "up") else spec for name, spec in inputs.items()}
-        return self.gradient_specs(unsaved, Spec(shape, self.out_dtype or x.dtype))
-
-    def axes(self, inputs: Specs) -> Axes:
-        return gradient_axes(self.input_axes(inputs))
+        """An x that was saved as FP8 has the gradient, and the y, of the x that it stands for."""
+        self.require_dtype("x", x := inputs["x"], *FLOATS, SAVED_DTYPE, *(("uint8",) if self.save_input else ()))
+        if x.dtype in FLOATS:
+            return super().outputs(inputs)
+        self.require_dtype("up", inputs.get("up", x), x.dtype)
+        self.require_dtype("dy", inputs["dy"], *FLOATS)
+        dtype = self.x_dtype or inputs["dy"].dtype
+        return super().outputs({n: Spec(s.shape, dtype) if n in ("x", "up") else s for n, s in inputs.items()})
 
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.backward(self._for(views["x"].dtype, views["dy"].dtype), views, kept, target)

@@ -33,18 +33,14 @@ class Formula(Family):
     save_input: str | None = None
     x_dtype: str | None = None  # what an x that was saved as FP8 used to be
 
-    def check_x_dtype(self, x: Spec) -> None:
-        self.require_dtype("x", x, *FLOATS)
-
-    def y_shape(self, inputs: Specs) -> Shape:
-        """Check the inputs, and give the result's shape."""
+    def y_spec(self, inputs: Specs) -> Spec:
         x = inputs["x"]
-        self.check_x_dtype(x)
+        self.require_dtype("x", x, *FLOATS)
         shape = self._check_layout(x, inputs)
         self._check_per_row(x.shape[:-1], inputs)
         self._check_counts_shape(x, inputs)
         self._check_biases(x, inputs)
-        return shape
+        return Spec(shape, self.out_dtype or x.dtype)
 
     def _check_layout(self, x: Spec, inputs: Specs) -> Shape:
         if "up_bias" in inputs and "up" not in inputs:
@@ -115,7 +111,6 @@ class Formula(Family):
             raise ValueError(f"{self.name}: group_sizes must add up to at most {rows}, x's rows, got {total:.0f}")
 
     def input_axes(self, inputs: Specs) -> Axes:
-        """The axes of the inputs, and of a y."""
         x = inputs["x"].shape
         rows: Labels = tuple(f"r{axis}" for axis in range(len(x) - 1))
         is_packed = self.gated and "up" not in inputs

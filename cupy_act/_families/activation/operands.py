@@ -7,7 +7,7 @@ from ..._core.arrays import VECTOR_BYTES, Shape, View, Views, ceil_div, dense_st
 from ..._core.dtypes import math_dtype
 from ..._core.functions import function_of
 from ..._core.plan import Launch, Plan, Target
-from ..._cuda import fields, tiling
+from ..._cuda import fields, groups, tiling
 from ..._cuda.fields import ABSENT, C_TYPES, Field
 from ..._cuda.tiling import Bands, Columns, Tiling
 from ..._cuda.workspace import Workspace
@@ -108,20 +108,11 @@ class Operands:
         return Bands(field, lambda _: slabs * per_slab, slabs)
 
     def _group_bands(self, height: int) -> Bands:
-        sizes = self.given["group_sizes"]
-        experts = sizes.shape[0]
-        offsets = self.workspace.take((experts + 1,), "int32" if self.index_type == "i32" else "int64")
-        members = {"sizes": fields.values(sizes), "offsets": fields.values(offsets)}
-        members |= {"experts": fields.integer(experts), "rows": fields.ROW_COUNT}
-        kernel, parts = fields.specialise(
-            "group_offsets", types={}, constants={}, fields=members, launch_bounds=(tiling.WARP, 1)
-        )
-        self.preparation.append(Launch(kernel, parts, lambda _: 1, (tiling.WARP, 1)))
-        if not self.is_per_expert:
-            return tiling.even_bands(height, fields.values(offsets.from_column(experts)))
-        numbers = height.bit_length() - 1, experts, (1 << experts.bit_length()) >> 1
-        field = fields.record("GroupBands", [members["offsets"]], *map(fields.integer, numbers), members["offsets"])
-        return Bands(field, lambda rows: rows // height + experts + 1, experts, field)
+        launch, offsets = groups.offsets_of(self.given["group_sizes"], self.workspace, self.index_type)
+        self.preparation.append(launch)
+        if self.is_per_expert:
+            return groups.group_bands(offsets, height)
+        return tiling.even_bands(height, fields.values(offsets.from_column(offsets.shape[0] - 1)))
 
     @property
     def index_type(self) -> str:

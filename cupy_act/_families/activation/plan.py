@@ -6,7 +6,7 @@ from ..._core.plan import Plan, Target
 from ..._cuda import fields, tiling
 from ..._cuda.fields import ABSENT, Field
 from ..._cuda.tiling import Bands, Tiling
-from ..._cuda.workspace import Sum, sum_partials
+from ..._cuda.workspace import Sum
 from .formula import SAVED_DTYPE, Formula
 from .operands import Operands
 
@@ -16,7 +16,7 @@ def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target
     columns, resident = operands.columns(), 1536
     if columns.is_scattered and columns.threads >= 4 * tiling.WARP:
         columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
-    tiles = tiling.independent(columns)
+    tiles = _with_turns(tiling.independent(columns), operands, kept)
     members = {
         "y": fields.matrix(operands.views["y"], columns.chunk),
         "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), columns.chunk),
@@ -34,17 +34,18 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
     sums_all_rows = dscale is not None and not dscale.shape and len(views["x"].shape) > 1
     sums_columns = "dbias" in views or "dup_bias" in views
     tiles = _backward_tiling(operands, sums_down=sums_columns or sums_all_rows, sums_rows=dscale is not None)
+    if not (sums_columns or sums_all_rows):
+        tiles = _with_turns(tiles, operands, kept)
     bands, chunk = operands.bands(tiles.height), tiles.columns.chunk
 
-    sums: list[Sum] = []
     dx = [operands.views.get(name) for name in ("dx", "dup")]
-    dbias = [_bias_sums(operands, name, bands, sums) for name in ("dbias", "dup_bias")]
+    dbias = [_bias_sums(operands, name, bands) for name in ("dbias", "dup_bias")]
     members = {
         "dx": operands.pair(dx[0], dx[1], chunk),
         "padding_dx": operands.pair(None if "dx" in kept else dx[0], None if "dup" in kept else dx[1], chunk),
         "y": fields.matrix(operands.views.get("y"), chunk),
         "dbias_of_band": operands.pair(dbias[0], dbias[1], chunk),
-        **_scale_sums(operands, tiles, bands, sums_all_rows, "drow_scale" in kept, sums),
+        **_scale_sums(operands, tiles, bands, sums_all_rows, "drow_scale" in kept),
     }
     values_per_thread = tiles.columns.per_thread * (1 + formula.gated) if sums_columns else dscale is not None
     launch = operands.launch(
@@ -56,7 +57,16 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         shared_bytes=tiles.threads * values_per_thread * ITEMSIZE[operands.math],
         resident=_resident_threads(formula, tiles),
     )
-    return operands.plan(launch, *sum_partials(sums, target), stretches=not (sums or sums_columns))
+    finish = operands.workspace.add_up(target)
+    return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums_columns))
+
+
+def _with_turns(tiles: Tiling, operands: Operands, kept: frozenset[str]) -> Tiling:
+    """Gives each thread several rows where blocks are costly: each must look for its expert, or most have no work."""
+    turns = 4 if kept and operands.has_padding else 1
+    if operands.is_per_expert and "group_sizes" in operands.given:
+        turns = 4 if operands.given["group_sizes"].shape[0] <= 64 else 8
+    return tiling.with_turns(tiles, turns, operands.rough_rows, operands.target)
 
 
 def _resident_threads(formula: Formula, tiles: Tiling) -> int:
@@ -74,7 +84,7 @@ def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) ->
     return tiling.reducing_rows(columns) if sums_rows else tiling.independent(columns)
 
 
-def _bias_sums(operands: Operands, name: str, bands: Bands, sums: list[Sum]) -> View | None:
+def _bias_sums(operands: Operands, name: str, bands: Bands) -> View | None:
     """Where each band's column sums go."""
     result = operands.biases.get(name)
     if result is None:
@@ -85,12 +95,12 @@ def _bias_sums(operands: Operands, name: str, bands: Bands, sums: list[Sum]) -> 
     if count == segments and terms is None:
         return result
     partials = operands.workspace.take((count, operands.x_width), operands.math)
-    sums.append(Sum(partials, result, segments, terms))
+    operands.workspace.sums.append(Sum(partials, result, segments, terms))
     return partials
 
 
 def _scale_sums(
-    operands: Operands, tiles: Tiling, bands: Bands, sums_all_rows: bool, is_kept: bool, sums: list[Sum]
+    operands: Operands, tiles: Tiling, bands: Bands, sums_all_rows: bool, is_kept: bool
 ) -> dict[str, Field]:
     """Where dscale goes: to its array if a block sees whole rows, else in parts to the workspace."""
     members = dict.fromkeys(("dscale", "dscale_of_tile", "dscale_of_block", "row_is_live"), ABSENT)
@@ -100,12 +110,12 @@ def _scale_sums(
     if sums_all_rows:
         partials = workspace.take((bands.count(operands.rows) * tiles.tiles, 1), operands.math)
         members["dscale_of_block"] = fields.matrix(partials)
-        sums.append(Sum(partials, operands.given["drow_scale"]))
+        workspace.sums.append(Sum(partials, operands.given["drow_scale"]))
     elif tiles.tiles > 1:
         partials = workspace.take((tiles.tiles, operands.rows), operands.math)
         is_live = workspace.take((operands.rows,), "bool") if is_kept else None
         members |= {"dscale_of_tile": fields.values(partials), "row_is_live": fields.values(is_live)}
-        sums.append(Sum(partials, result, wanted=is_live))
+        workspace.sums.append(Sum(partials, result, wanted=is_live))
     else:
         members["dscale"] = fields.values(result)
     return members

@@ -22,7 +22,7 @@ class Quantize(Formula, Scaling):
         return ("data", "scale", "amax") if self.block == "tensor" else ("data", "scale")
 
     def outputs(self, inputs: Specs) -> dict[str, Spec]:
-        shape = self.y_shape(inputs)
+        shape = self.y_spec(inputs).shape
         if "quant_scale" in inputs or self.quant_scale is not None:
             if self.block != "tensor" or self.pow2:
                 raise ValueError(f'{self.name}: quant_scale needs a format with block="tensor" and without pow2')

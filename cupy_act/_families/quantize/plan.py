@@ -6,13 +6,10 @@ from ..._core.arrays import View, Views, ceil_div
 from ..._core.plan import Launch, Plan, Target
 from ..._cuda import fields, tiling
 from ..._cuda.fields import ABSENT, C_TYPES, Field
-from ..._cuda.tiling import MAX_THREADS, Columns
+from ..._cuda.tiling import MAX_THREADS, Columns, Tiling
 from ..activation.formula import Formula
 from ..activation.operands import Operands
 from .scaling import Scaling
-
-QKNOBS = dict(per=8, uper=16, res=1536, rowthreads=256, rowres=1024, rowturns=1, maxvec=4, tvec=1)
-_MOST_VECTORS = 4  # that a thread holds while its row's amax is found
 
 
 def quantize(
@@ -26,16 +23,11 @@ def quantize(
         return _tensor_plan(operands, scaling, quant_scale, views)
 
     if isinstance(scaling.block, int):
-        name, resident = "quantize_blocks", QKNOBS["res"]
+        name, resident = "quantize_blocks", 2048
         tiles = tiling.reducing_rows(_block_columns(operands, scaling.block), tiling.BLOCK_THREADS)
     else:
-        name, resident = "quantize_rows", QKNOBS["rowres"]
-        tiles = tiling.reducing_rows(_row_columns(operands), MAX_THREADS)
-    sweeps = name == "quantize_rows" and tiles.tiles > 1
-    if sweeps:
-        tiles = tiling.reducing_rows(operands.columns()._replace(threads=MAX_THREADS), MAX_THREADS)
-    elif name == "quantize_rows":
-        tiles = tiles._replace(height=tiles.height * QKNOBS["rowturns"])
+        name, (tiles, resident) = "quantize_rows", _row_tiling(operands)
+    sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
     members = {
         "data": fields.matrix(operands.views["data"], tiles.columns.chunk),
         "scales": _scales(scaling, operands.views.get("scale", views["scale"]), operands.width),
@@ -56,14 +48,23 @@ def quantize(
 
 def _block_columns(operands: Operands, block: int) -> Columns:
     """Each block is one strip."""
-    chunk, per_thread = operands.columns().chunk, QKNOBS["per" if operands.formula.gated else "uper"]
+    chunk, per_thread = operands.columns().chunk, 8 if operands.formula.gated else 16
     strip = block // per_thread
     return Columns(operands.width, chunk, per_thread // chunk, strip, max(ceil_div(operands.width, block), 1) * strip)
 
 
-def _row_columns(operands: Operands) -> Columns:
+def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
     """Small blocks overlap one another's waits, so threads take more columns before the block grows."""
-    return operands.columns(min(ceil_div(operands.columns().threads, QKNOBS["rowthreads"]), QKNOBS["maxvec"]))
+    vectors = operands.columns().threads
+    if vectors > 8 * 512:  # more than a block's registers hold
+        return tiling.reducing_rows(operands.columns()._replace(threads=MAX_THREADS), MAX_THREADS), 1024
+    if operands.rough_rows < 256:
+        per_thread, resident = ceil_div(vectors, MAX_THREADS), 1024
+    elif vectors <= 4 * 256:
+        per_thread, resident = min(ceil_div(vectors, 128), 4), 1536
+    else:
+        per_thread, resident = min(ceil_div(vectors, 256), 8), 512
+    return tiling.reducing_rows(operands.columns(per_thread), MAX_THREADS), resident
 
 
 def _scales(scaling: Scaling, view: View, width: int) -> Field:
@@ -90,9 +91,7 @@ def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None
     kernel, parts = fields.specialise(
         "reset_amax", types=types, constants={"pow2": scaling.pow2}, fields=shared, launch_bounds=(1, 1)
     )
-    tiles = tiling.reducing_rows(
-        operands.columns(QKNOBS["tvec"] if operands.formula.gated else 2), tiling.BLOCK_THREADS
-    )
+    tiles = tiling.reducing_rows(operands.columns(2), tiling.BLOCK_THREADS)
     bands, data = operands.bands(tiles.height), fields.matrix(operands.views["data"], tiles.columns.chunk)
     passes = [(True, ABSENT), (False, data)] if shared["given_scale"] is ABSENT else [(True, data)]
     launches = [
@@ -103,7 +102,7 @@ def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None
             {**shared, "data": data},
             {"pow2": scaling.pow2, "finds_amax": finds_amax},
             types=types,
-            resident=QKNOBS["res"],
+            resident=1536,
         )
         for finds_amax, data in passes
     ]

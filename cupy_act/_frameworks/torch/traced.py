@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -27,8 +27,8 @@ def register_sharding() -> None:
 
 
 @_at_trace_time
-def _build(module: str, function: str, text: str, keys: tuple[str, ...], *values: Any) -> Any:
-    return getattr(sys.modules[module], function).__wrapped__(text, **dict(zip(keys, values, strict=True)))
+def _build(build: Callable[..., Any], text: str, keys: tuple[str, ...], *values: Any) -> Any:
+    return build(text, **dict(zip(keys, values, strict=True)))
 
 
 def _fixed(value: Any) -> Any:
@@ -40,8 +40,8 @@ def _fixed(value: Any) -> Any:
     return guard_scalar(value)
 
 
-def constant(module: str, function: str, text: str, options: Mapping[str, Any]) -> Any:
-    return _build(module, function, text, tuple(options), *[_fixed(value) for value in options.values()])
+def constant(build: Callable[..., Any], text: str, options: Mapping[str, Any]) -> Any:
+    return _build(build, text, tuple(options), *[_fixed(value) for value in options.values()])
 
 
 @_at_trace_time

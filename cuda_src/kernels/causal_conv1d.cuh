@@ -1,0 +1,146 @@
+// y[t] = f(z[t]) with z[t] = bias + sum over i of weight[i] x[t - K + 1 + i], and with a dy its gradients.
+//
+// A thread keeps a few channels' weights, and slides a window of x along a piece of time. Backward also slides one
+// of dz, since dx[t - K + 1] = sum over i of weight[i] dz[t - i], and so runs K - 1 steps past the piece.
+// The tile's rows are pieces.
+#pragma once
+#include "common/reduce.cuh"
+#include "common/tile.cuh"
+#include "kernels/conv_pieces.cuh"
+
+template <class P> struct Convolution {
+  using Index = typename P::Index;
+  using Math = typename P::Math;
+  using Where = Row<Index, 2>;
+  static constexpr int size = Tile<P>::size, taps = P::taps, batch = P::batch;
+  static constexpr int overrun = P::has_dx || P::has_dhistory ? taps - 1 : 0;
+
+  const P& p;
+  typename Tile<P>::Columns lane;
+  Math weight[taps][size], bias[size];
+  Math window[taps][size], dz[taps][size];  // the newest last
+  Math weight_sums[size * taps] = {}, bias_sums[size] = {};
+
+  DEVICE Convolution(const P& p, const Tile<P>& tile) : p(p), lane(tile.lane) {
+    if constexpr (P::weight_is_dense) {
+      auto all = p.weight.load(lane.template times<taps>(), Row<Index>{});
+      UNROLL for (int i = 0; i < size * taps; ++i) weight[i % taps][i / taps] = all.template get<Math>(i);
+    } else {
+      UNROLL for (int k = 0; k < taps; ++k) unpack(p.weight.load(lane, Row<Index>{k}), weight[k]);
+    }
+    unpack(p.bias.load(lane, Row<Index>{}), bias);
+  }
+
+  template <class Values> static DEVICE void unpack(const Values& loaded, Math* values) {
+    UNROLL for (int i = 0; i < size; ++i) values[i] = loaded.template get<Math>(i);
+  }
+
+  // x at a time that may be before the sequence's start.
+  DEVICE void read(const Piece<Index>& piece, Index t, Math* values) const {
+    if (t >= piece.start) unpack(p.x.load(lane, Where{piece.batch, t}), values);
+    else unpack(p.history.load(lane, in_history(piece, t)), values);
+  }
+
+  DEVICE Where in_history(const Piece<Index>& piece, Index t) const {
+    return {piece.sequence, Index(p.history_length) + t - piece.start};
+  }
+
+  struct Batch {
+    decltype(P::x.load(lane, Where())) x[batch];
+    decltype(P::dy.load(lane, Where())) dy[batch];
+  };
+
+  DEVICE Batch fetch(const Piece<Index>& piece, Index first, Index end) const {
+    Batch loaded;
+    UNROLL for (int j = 0; j < batch; ++j) {
+      if (first + j >= end) continue;
+      loaded.x[j] = p.x.load(lane, Where{piece.batch, first + j});
+      loaded.dy[j] = p.dy.load(lane, Where{piece.batch, first + j});
+    }
+    return loaded;
+  }
+
+  static DEVICE void slide(Math (&rows)[taps][size]) {
+    UNROLL for (int k = 0; k + 1 < taps; ++k)
+      UNROLL for (int i = 0; i < size; ++i) rows[k][i] = rows[k + 1][i];
+  }
+
+  template <class X, class Dy> DEVICE void step(const Piece<Index>& piece, Index t, const X& x, const Dy& dy) {
+    slide(window);
+    slide(dz);
+    unpack(x, window[taps - 1]);
+    Math y[size];
+    UNROLL for (int i = 0; i < size; ++i) {
+      Math z = bias[i];
+      UNROLL for (int k = 0; k < taps; ++k) z += weight[k][i] * window[k][i];
+      Curve<Math> f = p.function(z);
+      y[i] = f.value;
+      dz[taps - 1][i] = t < piece.stop ? f.slope * dy.template get<Math>(i) : 0;
+    }
+    if (t < piece.end) {
+      p.y.store(lane, Where{piece.batch, t}, y);
+      UNROLL for (int i = 0; i < size; ++i) {
+        bias_sums[i] += dz[taps - 1][i];
+        UNROLL for (int k = 0; k < taps; ++k) weight_sums[i * taps + k] += dz[taps - 1][i] * window[k][i];
+      }
+    }
+    if constexpr (P::has_dx || P::has_dhistory) store_dx(piece, t - overrun);
+  }
+
+  DEVICE void store_dx(const Piece<Index>& piece, Index t) const {
+    Math dx[size] = {};
+    UNROLL for (int k = 0; k < taps; ++k)
+      UNROLL for (int i = 0; i < size; ++i) dx[i] += weight[k][i] * dz[taps - 1 - k][i];
+    if (t >= piece.begin && t < piece.end) p.dx.store(lane, Where{piece.batch, t}, dx);
+    if (P::has_dhistory && t < piece.start) p.dhistory.store(lane, in_history(piece, t), dx);
+  }
+
+  // Oldest first: the new history may be the old one, whose rows only ever move toward the front.
+  DEVICE void finish_history(const Piece<Index>& piece) const {
+    Index length = Index(p.history_length);
+    Math values[size] = {};
+    if constexpr (P::has_dhistory)
+      for (Index row = 0; row < length - overrun; ++row) p.dhistory.store(lane, Where{piece.sequence, row}, values);
+    if constexpr (P::has_history_out) {
+      for (Index row = 0; row < length; ++row) {
+        read(piece, piece.stop - length + row, values);
+        p.history_out.store(lane, Where{piece.sequence, row}, values);
+      }
+    }
+  }
+
+  DEVICE void run(const Piece<Index>& piece) {
+    if (piece.is_padding) {
+      Math zeros[size] = {};
+      for (Index t = piece.begin; t < piece.end; ++t) {
+        p.y.store(lane, Where{piece.batch, t}, zeros);
+        p.dx.store(lane, Where{piece.batch, t}, zeros);
+      }
+      return;
+    }
+    if (piece.begin >= piece.end && !piece.is_first()) return;
+    Index last = piece.end + overrun, loads_end = lesser(last, piece.stop);
+    Batch next = fetch(piece, piece.begin, loads_end);
+    UNROLL for (int k = 1; k < taps; ++k) {
+      read(piece, piece.begin - taps + k, window[k]);
+      UNROLL for (int i = 0; i < size; ++i) dz[k][i] = 0;
+    }
+    for (Index first = piece.begin; first < last; first += batch) {
+      Batch current = next;
+      next = fetch(piece, first + batch, loads_end);
+      UNROLL for (int j = 0; j < batch; ++j) step(piece, first + j, current.x[j], current.dy[j]);
+    }
+    if (piece.is_first()) finish_history(piece);
+  }
+};
+
+template <class P> DEVICE void causal_conv1d(const P& p) {
+  using Index = typename P::Index;
+  Tile<P> tile(p);
+  Convolution<P> work(p, tile);
+  Index end = lesser(tile.band.begin + Index(p.bands.height), Index(p.piece_count));
+  for (Index number = tile.band.begin + Index(threadIdx.y); number < end; number += Index(blockDim.y))
+    work.run(p.pieces.find(number));
+  store_column_sums(p.dweight_of_band, tile.lane.template times<P::taps>(), tile.band_number, work.weight_sums);
+  store_column_sums(p.dbias_of_band, tile.lane, tile.band_number, work.bias_sums);
+}

@@ -1,0 +1,5 @@
+"""The decay gate of Gated DeltaNet."""
+
+from .family import DecayBackward, DecayForward
+
+__all__ = ["DecayBackward", "DecayForward"]

@@ -1,0 +1,40 @@
+"""The CUDA plan of the decay gate, forward or backward."""
+
+from ..._core.arrays import Views, ceil_div
+from ..._core.dtypes import ITEMSIZE
+from ..._core.plan import Plan, Target
+from ..._cuda import fields, tiling
+from ..._cuda.workspace import Sum
+from ..dense_rows import DenseRows, as_row
+
+LIKE_X = ("x", "dy", "y", "dx")
+DKNOBS = dict(dturns=2, dres=1280, dsres=768)
+
+
+def decay_gate(views: Views, target: Target) -> Plan:
+    rows = DenseRows(views, LIKE_X, target)
+    columns, heads = rows.columns(), views["a_log"].shape[0]
+    head_width = rows.width // max(heads, 1)
+    if "da_log" in views or "ddt_bias" in views:
+        tiles = tiling.summing_columns(columns, rows.rows, 2 * rows.width * ITEMSIZE[rows.math], target)
+    else:
+        tiles = tiling.with_turns(tiling.independent(columns), DKNOBS["dturns"], rows.rough_rows, target)
+    bands = ceil_div(rows.rows, tiles.height)
+
+    da_log = None
+    if "da_log" in views:  # stored column after column, so that each head's terms follow one another
+        terms = rows.workspace.take((rows.width * bands, 1), rows.math)
+        rows.workspace.sums.append(Sum(terms, views["da_log"], segments=heads))
+        da_log = terms.reshaped((bands, rows.width), (terms.itemsize, bands * terms.itemsize))
+    members = {
+        "a_log": fields.values(views["a_log"]),
+        "head_width": fields.divisor(head_width),
+        "dt_bias": fields.matrix(as_row(views.get("dt_bias")), columns.chunk),
+        "ddt_bias_of_band": fields.matrix(
+            rows.workspace.partials_for(views.get("ddt_bias"), bands, rows.math), columns.chunk
+        ),
+        "da_log_of_band": fields.matrix(da_log),
+    }
+    constants = {"chunk_is_in_one_head": head_width % columns.chunk == 0}
+    resident = DKNOBS["dsres"] if rows.workspace.sums else DKNOBS["dres"]
+    return rows.plan(rows.launch("decay_gate", tiles, members, constants=constants, resident=resident))

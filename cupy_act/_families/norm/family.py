@@ -1,0 +1,34 @@
+"""The forward and the backward call of a norm."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from ..._core.arrays import Views
+from ..._core.dtypes import Array
+from ..._core.family import Family
+from ..._core.plan import Plan, Target
+from ..gradients import Backward, Forward
+from . import host, plan
+from .formula import Norm
+
+
+class _Kernels(Norm):
+    def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
+        return plan.norm(self, views, target)
+
+    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
+        host.norm(self, arrays)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormForward(_Kernels, Forward):
+    kind = "norm"
+
+    def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
+        return NormBackward.of(self, wrt=wrt)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NormBackward(_Kernels, Backward):
+    kind = "norm_backward"
+    differentiable = ("x", "gate", "weight")

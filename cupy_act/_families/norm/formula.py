@@ -1,0 +1,37 @@
+"""A norm's options, checks and axes."""
+
+import dataclasses
+
+from ..._core.arrays import Spec, Specs
+from ..._core.family import Axes, Family
+
+LIKE_X = ("x", "gate", "dy", "y", "dx", "dgate")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Norm(Family):
+    in_place = (frozenset(LIKE_X),)
+
+    eps: float
+    takes_mean: bool = False
+    function: str = "identity"
+    parameters: tuple[float, ...] = ()
+    weight_offset: float = 0.0
+
+    def y_spec(self, inputs: Specs) -> Spec:
+        x = inputs["x"]
+        self.require_floats(inputs)
+        if not x.shape:
+            raise ValueError(f"{self.name}: x must have at least one axis, got shape ()")
+        for name, shape in (("gate", x.shape), ("weight", x.shape[-1:])):
+            if name in inputs:
+                self.require_shape(name, inputs[name], shape)
+        return x
+
+    def mean_factor(self, width: int) -> float:
+        return 1 / max(width, 1) if self.takes_mean else 1.0
+
+    def input_axes(self, inputs: Specs) -> Axes:
+        like_x = (*(f"r{axis}" for axis in range(len(inputs["x"].shape) - 1)), None)
+        batched = frozenset(("x", "gate", "dy", "y"))
+        return Axes({**dict.fromkeys(batched, like_x), "weight": (None,)}, batched=batched)

@@ -1,0 +1,242 @@
+"""The ops around Gated DeltaNet's recurrence."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, SupportsFloat
+
+from .._core.family import family_of
+from .._core.results import Grads, buffers_of, grads_of
+from .._families.conv import ConvForward
+from .._families.decay import DecayForward
+from .._families.norm import NormForward
+from .._frameworks import constant, run
+from .builtin import get, silu
+from .op import Op
+from .options import finite, flag, gradient_names
+from .recipe import recipe_of
+
+
+def _text_of(op: str, activation: Any) -> str | None:
+    if isinstance(activation, str):
+        activation = get(activation)
+    if activation is not None and not isinstance(activation, Op):
+        raise TypeError(
+            f"{op}: activation must be a unary op, such as cupy_act.silu, or None, got {type(activation).__name__}"
+        )
+    return None if activation is None else activation._text
+
+
+def _function(op: str, text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    recipe = recipe_of(text)
+    if recipe.gated:
+        raise ValueError(f"{op}: activation must be a unary op, got {recipe.name}, which is gated")
+    if recipe.options:
+        raise ValueError(f"{op}: activation has options that cannot apply here: {', '.join(recipe.options)}")
+    return {"function": recipe.function, "parameters": recipe.formula({})["parameters"]}
+
+
+def _conv_call(
+    name: str, /, activation: str | None, history_length: int | None = None, return_history: Any = False
+) -> str:
+    if flag(f"{name}: return_history", return_history) and history_length is None:
+        history_length = 0
+    return ConvForward(name=name, history_length=history_length, **_function(name, activation)).text
+
+
+def _norm_call(name: str, /, eps: Any, activation: str | None = None, weight_offset: Any = 0.0) -> str:
+    if (eps := finite(f"{name}: eps", eps)) < 0:
+        raise ValueError(f"{name}: eps must not be negative, got {eps}")
+    offset = finite(f"{name}: weight_offset", weight_offset)
+    takes_mean = name == "gated_rms_norm"
+    return NormForward(
+        name=name, eps=eps, takes_mean=takes_mean, weight_offset=offset, **_function(name, activation)
+    ).text
+
+
+def _backward_call(forward_call: str, /, wrt: Any, return_output: Any) -> str:
+    forward = family_of(forward_call)
+    names = gradient_names(f"{forward.name}: wrt", wrt)
+    wants_y = flag(f"{forward.name}: return_output", return_output)
+    return forward.backward((), "").replace(wrt=names, return_output=wants_y).text
+
+
+def _given(**arrays: Any) -> dict[str, Any]:
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+class _Layer:
+    """An op that is one object for good, as a function is."""
+
+    __slots__ = ()
+    name: str
+
+    def _backward(self, call: str, arrays: dict[str, Any], wrt: Any, return_output: bool, out: Grads | None) -> Grads:
+        call = constant(_backward_call, call, {"wrt": wrt, "return_output": return_output})
+        return grads_of(run(call, arrays, buffers_of(self.name, out)))
+
+    def __reduce__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<cupy_act.{self.name}>"
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"{self.name}: ops are immutable")
+
+
+class CausalConv1d(_Layer):
+    """y[t] = activation(bias + sum over i of weight[:, i] * x[t - K + 1 + i]), for each channel on its own.
+
+    x               [B, S, D], with any strides
+    weight, bias    [D, K] or [D, 1, K], with K from 1 to 8; [D]
+    activation      a unary op, or None
+    cu_seqlens      [sequences + 1] offsets, rising from 0, of sequences packed into B = 1; later tokens are padding
+    history         [sequences, L, D] with L >= K - 1, newest last: x before each sequence, which is 0 without it
+    history_out     receives each sequence's last L inputs; it may be `history` itself
+    return_history  return y and that new history
+    """
+
+    name = "causal_conv1d"
+
+    def __call__(
+        self,
+        x: Any,
+        weight: Any,
+        bias: Any = None,
+        *,
+        activation: Op | str | None = silu,
+        cu_seqlens: Any = None,
+        history: Any = None,
+        history_out: Any = None,
+        return_history: bool = False,
+        out: Any = None,
+    ) -> Any:
+        options: dict[str, Any] = {"activation": _text_of(self.name, activation), "return_history": return_history}
+        if history_out is not None:
+            shape: Any = getattr(history_out, "shape", ())
+            options["history_length"] = shape[1] if history is None and len(shape) == 3 else 0
+        arrays = {"x": x, "weight": weight, **_given(bias=bias, cu_seqlens=cu_seqlens, history=history)}
+        results = run(constant(_conv_call, self.name, options), arrays, _given(y=out, history_out=history_out))
+        return (results["y"], results["history_out"]) if return_history else results["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        weight: Any,
+        bias: Any = None,
+        *,
+        activation: Op | str | None = silu,
+        cu_seqlens: Any = None,
+        history: Any = None,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+    ) -> Grads:
+        """The gradients of x, weight, bias and history."""
+        call = constant(_conv_call, self.name, {"activation": _text_of(self.name, activation)})
+        arrays = {"x": x, "dy": dy, "weight": weight, **_given(bias=bias, cu_seqlens=cu_seqlens, history=history)}
+        return self._backward(call, arrays, wrt, return_output, out)
+
+
+class L2Norm(_Layer):
+    """y = x / sqrt(sum(x**2) + eps), over the last axis."""
+
+    name = "l2_norm"
+
+    def __call__(self, x: Any, *, eps: SupportsFloat = 1e-6, out: Any = None) -> Any:
+        return run(constant(_norm_call, self.name, {"eps": eps}), {"x": x}, _given(y=out))["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        *,
+        eps: SupportsFloat = 1e-6,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+    ) -> Grads:
+        """The gradient of x."""
+        call = constant(_norm_call, self.name, {"eps": eps})
+        return self._backward(call, {"x": x, "dy": dy}, wrt, return_output, out)
+
+
+class GatedRmsNorm(_Layer):
+    """y = (weight + weight_offset) * x / sqrt(mean(x**2) + eps) * activation(gate), over the last axis.
+
+    Without a weight the first factor is 1. `activation` is a unary op, or None for the gate as it is.
+    """
+
+    name = "gated_rms_norm"
+
+    def _call(self, activation: Any, eps: Any, weight_offset: Any) -> str:
+        options = {"activation": _text_of(self.name, activation), "eps": eps, "weight_offset": weight_offset}
+        return constant(_norm_call, self.name, options)
+
+    def __call__(
+        self,
+        x: Any,
+        gate: Any,
+        weight: Any = None,
+        *,
+        activation: Op | str | None = silu,
+        eps: SupportsFloat = 1e-6,
+        weight_offset: SupportsFloat = 0.0,
+        out: Any = None,
+    ) -> Any:
+        arrays = {"x": x, "gate": gate, **_given(weight=weight)}
+        return run(self._call(activation, eps, weight_offset), arrays, _given(y=out))["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        gate: Any,
+        weight: Any = None,
+        *,
+        activation: Op | str | None = silu,
+        eps: SupportsFloat = 1e-6,
+        weight_offset: SupportsFloat = 0.0,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+    ) -> Grads:
+        """The gradients of x, gate and weight."""
+        arrays = {"x": x, "dy": dy, "gate": gate, **_given(weight=weight)}
+        return self._backward(self._call(activation, eps, weight_offset), arrays, wrt, return_output, out)
+
+
+class DecayGate(_Layer):
+    """y = -exp(a_log) * softplus(x + dt_bias), in float32, or in float64 when x is.
+
+    x is [..., W] and dt_bias [W]. a_log is [heads], and each head covers W / heads adjacent columns.
+    """
+
+    name = "decay_gate"
+    _call = DecayForward(name=name).text
+
+    def __call__(self, x: Any, a_log: Any, dt_bias: Any = None, *, out: Any = None) -> Any:
+        return run(self._call, {"x": x, "a_log": a_log, **_given(dt_bias=dt_bias)}, _given(y=out))["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        a_log: Any,
+        dt_bias: Any = None,
+        *,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+    ) -> Grads:
+        """The gradients of x, a_log and dt_bias."""
+        arrays = {"x": x, "dy": dy, "a_log": a_log, **_given(dt_bias=dt_bias)}
+        return self._backward(self._call, arrays, wrt, return_output, out)
+
+
+causal_conv1d = CausalConv1d()
+l2_norm = L2Norm()
+gated_rms_norm = GatedRmsNorm()
+decay_gate = DecayGate()
