@@ -1,6 +1,6 @@
 """A suite is a function from a `Bench` to its cases, one to a file. Listing cases must cost nothing."""
 
-from . import bridges, catalogue, defined, experts, fp8, host, memory, numpy_backend, startup, swiglu
+from . import bridges, catalogue, defined, deltanet, experts, fp8, host, memory, numpy_backend, startup, swiglu
 
 # They run in this order. `bridges` attaches the profiler, which slows every later launch, so it comes late.
 SUITES = {
@@ -10,6 +10,7 @@ SUITES = {
     "defined": defined.cases,
     "experts": experts.cases,
     "fp8": fp8.cases,
+    "deltanet": deltanet.cases,
     "memory": memory.cases,
     "startup": startup.cases,
     "bridges": bridges.cases,
