@@ -88,6 +88,10 @@ class Family(ABC):
         """How the user named the array that receives a result."""
         return f"out.{result.removeprefix('d')}" if self.is_gradient else "out"
 
+    def out_keyword(self, results: Collection[str]) -> str:
+        """The argument that holds the first of these."""
+        return self.out_label(next(iter(results))).partition(".")[0]
+
     def results(self, inputs: Specs, outs: Specs) -> dict[str, Spec]:
         """`outputs`, with the caller's own buffers checked against them."""
         results = self.outputs(inputs)

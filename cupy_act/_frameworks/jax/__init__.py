@@ -21,7 +21,9 @@ __all__ = ["is_traced", "lend", "run"]
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     family = family_of(call)
     if outs:
-        raise TypeError(f"{family.name}: out cannot be used with JAX arrays, which are immutable")
+        raise TypeError(
+            f"{family.name}: {family.out_keyword(outs)} cannot be used with JAX arrays, which are immutable"
+        )
     return _jitted(call)(adopted(family, arrays))
 
 

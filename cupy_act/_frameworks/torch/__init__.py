@@ -51,7 +51,7 @@ def _run_tensors(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return execute(call, arrays, outs)
     if outs:
-        raise ValueError(traced.out_needs_gradient(call))
+        raise ValueError(traced.out_needs_gradient(call, tuple(outs)))
     return differentiate(route_of(call, tuple(arrays), True), execute, tensors)
 
 

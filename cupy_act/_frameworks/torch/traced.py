@@ -45,8 +45,10 @@ def constant(build: Callable[..., Any], text: str, options: Mapping[str, Any]) -
 
 
 @_at_trace_time
-def out_needs_gradient(call: str) -> str:
-    return f"{family_of(call).name}: out cannot be used where a gradient is needed; drop it, or use torch.no_grad()"
+def out_needs_gradient(call: str, outs: tuple[str, ...]) -> str:
+    family = family_of(call)
+    keyword = family.out_keyword(outs)
+    return f"{family.name}: {keyword} cannot be used where a gradient is needed; drop it, or use torch.no_grad()"
 
 
 @_at_trace_time
@@ -88,7 +90,7 @@ def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
         tensors.append(out)
     needs_gradient = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
     if needs_gradient and outs:
-        raise ValueError(out_needs_gradient(call))
+        raise ValueError(out_needs_gradient(call, tuple(outs)))
     route = _route(call, tuple(arrays), needs_gradient)
     names = ",".join(list(arrays) + [OUT + name for name in outs])
     results = dict(zip(route[1:], torch.ops.cupy_act.call.default(route[0], names, tensors), strict=True))
