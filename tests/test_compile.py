@@ -69,6 +69,47 @@ def test_fp8_converts_in_hardware_and_uses_no_local_memory_or_atomics():
         assert not re.search(r"\.local|\batom\.|\bred\.", ptx)
 
 
+def deltanet_main_job():
+    x, weight, heads = zeros(1, 512, 4096), zeros(4096, 4), zeros(512, 32, 128)
+    state = zeros(8, 3, 4096)
+    ca.causal_conv1d(zeros(8, 1, 4096), weight, history=state, history_out=state)
+    for op, arrays, more in [
+        (ca.causal_conv1d, (x, weight, zeros(4096)), {}),
+        (ca.causal_conv1d, (x, weight), {"cu_seqlens": zeros(9, dtype="i4"), "history": state}),
+        (ca.l2_norm, (heads,), {}),
+        (ca.gated_rms_norm, (heads, heads, zeros(128)), {}),
+        (ca.decay_gate, (x, zeros(32, dtype="f4"), zeros(4096, dtype="f4")), {}),
+    ]:
+        op.backward(op(*arrays, **more), *arrays, **more)
+
+
+def deltanet_others():
+    x, wide = zeros(2, 5, 37, dtype="f8"), zeros(2, 20001, dtype="f2")
+    ca.causal_conv1d.backward(x, x, zeros(8, 37).T, history=zeros(2, 7, 37), activation=None, return_output=True)
+    ca.causal_conv1d(x, zeros(37, 1), return_history=True)
+    ca.gated_rms_norm.backward(wide, wide, wide, wide[0], activation=ca.gelu, return_output=True)
+    ca.l2_norm(x)
+    ca.decay_gate.backward(x, x, zeros(37), return_output=True)
+
+
+@pytest.mark.parametrize(
+    ("calls", "architecture"), [(deltanet_main_job, 75), (deltanet_main_job, 120), (deltanet_others, 90)]
+)
+def test_deltanet_compiles_without_a_warning(calls, architecture):
+    test_compiles_without_a_warning(calls, architecture)
+
+
+def test_deltanet_compiles_with_64_bit_indices():
+    for kernel in kernels_of(deltanet_others, Target(narrow_index_limit=1)):
+        assert "Index = i64" in kernel.members
+        assert not compile_for(kernel, 90, ptx=True)[1]
+
+
+def test_deltanet_uses_no_local_memory_or_atomics():
+    for kernel in kernels_of(deltanet_main_job):
+        assert not re.search(r"\.local|\batom\.|\bred\.", compile_for(kernel, 90, ptx=True)[0].decode()), kernel.name
+
+
 def defined_functions():
     m = ca.math
     functions = [getattr(m, name) for name in m.__all__ if name not in ("minimum", "maximum", "where")]

@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 
 import cupy_act as ca
-from tests.frameworks.torch_support import assert_right, example, gradients, present, upload
+from tests.deltanet import cases as deltanet
+from tests.frameworks.torch_support import assert_right, example, gradients, host, present, upload
 from tests.support.cases import BF16, F32, SILU, SWIGLU, inputs
 
 RANKS = 4
@@ -90,6 +91,45 @@ def check_partial_input(meshes):
     assert_right({"y": y.full_tensor()}, arrays)
 
 
+def check_deltanet(case, placements, meshes, *, run=through_autograd, local=True):
+    """Arrays without a placement are replicated. With `local`, y and dx stay sharded as x is."""
+    mesh = meshes[len(placements["x"])]
+    placements = {"dy": placements["x"], "gate": placements["x"]} | placements
+    given, dy = upload(case.arrays, "cpu", deltanet.FIELDS)
+    given = {
+        name: distribute_tensor(tensor, mesh, placements.get(name, [WHOLE] * mesh.ndim), src_data_rank=None)
+        for name, tensor in (given | {"dy": dy}).items()
+    }
+    dy = given.pop("dy")
+    results = run(case.op, given, dy)
+    case.assert_right({name: host(result.full_tensor()) for name, result in results.items()})
+    if local:
+        assert list(results["y"].placements) == list(results["x"].placements) == placements["x"]
+
+
+def deltanet_checks():
+    def case(*arguments, **keywords):
+        return partial(check_deltanet, *arguments, **keywords)
+
+    shape, last = (4, 6, 8), Shard(2)
+    conv, packed = deltanet.conv(shape, history=3), deltanet.packed(width=8)
+    tiles = {name: [FIRST, last] for name in ("x", "history")}
+    tiles |= {name: [WHOLE, FIRST] for name in ("weight", "bias", "a_log", "dt_bias")}
+    channels = {name: placement[1:] for name, placement in tiles.items()}
+    return {
+        "convolution by batch and channel": case(conv, tiles),
+        "convolution, compiled": case(conv, tiles, run=compiled),
+        "convolution by time": case(conv, {"x": [SECOND]}, local=False),
+        "packed convolution by channel": case(packed, channels),
+        "packed convolution by time": case(packed, {"x": [SECOND]}, local=False),
+        "l2_norm by rows": case(deltanet.l2(shape), {"x": [FIRST, SECOND]}),
+        "gated_rms_norm by uneven rows": case(deltanet.rms(shape), {"x": [SECOND]}),
+        "gated_rms_norm by columns": case(deltanet.rms(shape), channels, local=False),
+        "decay_gate by rows and heads": case(deltanet.decay(shape, heads=8), tiles),
+        "decay_gate cut inside a head": case(deltanet.decay(shape, heads=2), channels, local=False),
+    }
+
+
 def checks():
     def case(*arguments, **keywords):
         return lambda meshes: check(meshes, *arguments, **keywords)
@@ -130,7 +170,7 @@ def work(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=datetime.timedelta(seconds=60))
     meshes = {1: init_device_mesh("cpu", (RANKS,)), 2: init_device_mesh("cpu", (2, 2))}
     with Path(f"{folder}/{rank}.log").open("w", buffering=1) as log:
-        for name, run in checks().items():
+        for name, run in (checks() | deltanet_checks()).items():
             try:
                 run(meshes)
             except Exception:

@@ -1,0 +1,121 @@
+"""The four ops in float64, forward and backward at once: {field of Grads: Bounded}. Shares no code with the library.
+
+`function` is the pair (f, f'), or None for no activation.
+"""
+
+import itertools
+import math
+from functools import partial
+
+import numpy as np
+from scipy.special import expit
+
+from tests.support.bounded import DOUBLE, SINGLE, Bounded, join
+
+
+def _loader(x):
+    return partial(Bounded.load, precision=DOUBLE if x.dtype == np.float64 else SINGLE)
+
+
+def _activated(z, function):
+    if function is None:
+        return z, Bounded(1.0, 0.0, z.precision)
+    return z.through(function[0]), z.through(function[1])
+
+
+def _shaped(result, shape):
+    return result.rearranged(lambda array: array.reshape(shape))
+
+
+def _as_rows(array):
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
+def _offsets(x, cu_seqlens):
+    return np.arange(len(x) + 1) * x.shape[1] if cu_seqlens is None else np.asarray(cu_seqlens, np.int64)
+
+
+def _scattered(result, rows, count):
+    def scatter(array):
+        whole = np.zeros((count, array.shape[1]))
+        whole[rows] = array
+        return whole
+
+    return result.rearranged(scatter)
+
+
+@np.errstate(all="ignore")
+def causal_conv1d(dy, x, weight, bias=None, cu_seqlens=None, history=None, *, function):
+    """Each tap gathers from one table, of x's rows and then the history's, and scatters its gradient back there."""
+    load, (_, _, width), taps = _loader(x), x.shape, weight.shape[-1]
+    offsets, tokens = _offsets(x, cu_seqlens), len(_as_rows(x))
+    past = np.zeros((len(offsets) - 1, taps - 1, width)) if history is None else history
+    table = np.concatenate([_as_rows(x).astype(np.float64), _as_rows(past).astype(np.float64)])
+    live, sequence = np.arange(offsets[-1]), np.repeat(np.arange(len(past)), np.diff(offsets))
+    sources = []
+    for tap in range(taps):
+        time = live - offsets[sequence] - taps + 1 + tap
+        sources.append(time + np.where(time >= 0, offsets[sequence], tokens + (sequence + 1) * past.shape[1]))
+    weights = [load(column) for column in weight.reshape(width, taps).T]
+
+    z = load(0.0 if bias is None else bias)
+    for factor, rows in zip(weights, sources, strict=True):
+        z = z + factor * load(table[rows])
+    y, slope = _activated(z, function)
+    dz, at_table = slope * load(_as_rows(dy)[live]), load(0.0)
+    for factor, rows in zip(weights, sources, strict=True):
+        at_table = at_table + _scattered(factor * dz, rows, len(table))
+    dweight = join([(dz * load(table[rows])).sum(0) for rows in sources], partial(np.stack, axis=1))
+    return {
+        "y": _shaped(_scattered(y, live, tokens), x.shape),
+        "x": at_table.rearranged(lambda array: array[:tokens].reshape(x.shape)),
+        "history": at_table.rearranged(lambda array: array[tokens:].reshape(past.shape)),
+        "weight": _shaped(dweight, weight.shape),
+        "bias": dz.sum(0),
+    }
+
+
+def new_history(x, history, cu_seqlens=None):
+    """Exact, in the history's dtype."""
+    new, rows = history.copy(), _as_rows(x).astype(history.dtype)
+    for number, (start, stop) in enumerate(itertools.pairwise(_offsets(x, cu_seqlens))):
+        new[number] = np.concatenate([history[number], rows[start:stop]])[stop - start :]
+    return new
+
+
+def _normalised(x, factor, eps):
+    """x / sqrt(factor * sum(x^2) + eps), and the map from its gradient to x's."""
+    load = _loader(x)
+
+    def row_sums(terms):
+        return _shaped(terms.sum(1), (len(x), 1))
+
+    r = (load(factor) * row_sums(load(x) * load(x)) + load(eps)).through(lambda total: total**-0.5)
+    n = load(x) * r
+    return n, lambda at_n: r * (at_n + load(-factor) * n * row_sums(at_n * n))
+
+
+@np.errstate(all="ignore")
+def l2_norm(dy, x, *, eps=1e-6):
+    y, back = _normalised(_as_rows(x), 1.0, eps)
+    return {"y": _shaped(y, x.shape), "x": _shaped(back(_loader(x)(_as_rows(dy))), x.shape)}
+
+
+@np.errstate(all="ignore")
+def gated_rms_norm(dy, x, gate, weight=None, *, function, eps=1e-6, weight_offset=0.0):
+    load = _loader(x)
+    n, back = _normalised(_as_rows(x), 1 / max(x.shape[-1], 1), eps)
+    gating, slope = _activated(load(_as_rows(gate)), function)
+    w, dy = load(1.0) if weight is None else load(weight) + load(weight_offset), load(_as_rows(dy))
+    like_x = {"y": w * n * gating, "x": back(dy * w * gating), "gate": dy * w * n * slope}
+    return {name: _shaped(result, x.shape) for name, result in like_x.items()} | {"weight": (dy * n * gating).sum(0)}
+
+
+@np.errstate(all="ignore")
+def decay_gate(dy, x, a_log, dt_bias=None):
+    load, heads = _loader(x), len(a_log)
+    rate = load(np.repeat(a_log, x.shape[-1] // max(heads, 1))).through(lambda a: -np.exp(a))
+    z, dy = load(_as_rows(x)) + load(0.0 if dt_bias is None else dt_bias), load(_as_rows(dy))
+    y, dx = rate * z.through(partial(np.logaddexp, 0)), rate * z.through(expit) * dy
+    by_head = _shaped((dy * y).sum(0), (heads, x.shape[-1] // max(heads, 1)))
+    return {"y": _shaped(y, x.shape), "x": _shaped(dx, x.shape), "a_log": by_head.sum(1), "dt_bias": dx.sum(0)}
