@@ -1,9 +1,12 @@
 """Check, then time, cupy_act beside its peers and the memory limit; write a table and JSON.
 
-The exit status is 1 if cupy_act failed or gave a wrong result. A missed target or a failing peer is only reported.
+The exit status is 1 if cupy_act failed or gave a wrong result, or if the sweep ran out of time. A missed target or a
+failing peer is only reported.
 """
 
 import argparse
+import gc
+import json
 import os
 import re
 import sys
@@ -13,12 +16,13 @@ from pathlib import Path
 
 import torch
 
-from . import warmup
+from . import crew, warmup
 from .bench import Bench
 from .harness import Case, run_case
-from .report import Report, describe_machine, summary
+from .report import Report, summary
 from .suites import SUITES
 
+MOST_JOBS = 15  # Each holds a CUDA context and a case's arrays.
 SLOW_PEERS = ("torch.compile", "megatron")  # They take seconds to load, and more for every shape.
 
 
@@ -31,6 +35,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help=f"leave out {' and '.join(SLOW_PEERS)}")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="for the two files")
     parser.add_argument("--jobs", type=int, metavar="N", help="processes that compile ahead of the timing; 0: none")
+    parser.add_argument("--update", type=Path, metavar="JSON", help="put the results into this file; its others stay")
+    parser.add_argument("--warmup-seconds", type=float, default=60, metavar="S", help="for compiling ahead (60)")
+    parser.add_argument("--sweep-seconds", type=float, default=100, metavar="S", help="for the whole sweep (100)")
+    parser.add_argument("--missing", action="store_true", help="run only what the --update file lacks or failed in")
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes on the CPU: tests the benchmarks themselves")
     args = parser.parse_args(argv)
@@ -38,6 +46,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"no suite named {', '.join(unknown)}; there are {', '.join(SUITES)}")
+    if args.missing and not args.update:
+        parser.error("--missing needs --update")
     try:
         re.compile(args.only)
     except re.error as error:
@@ -46,12 +56,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def select(args: argparse.Namespace, bench: Bench) -> list[Case]:
-    cases = []
+    cases, done = [], set()
+    if args.missing and args.update.exists():
+        done = {case["name"] for case in json.loads(args.update.read_text())["cases"] if case["verdict"] != "FAILED"}
     for suite in (name for name in SUITES if name in (args.suites or SUITES)):
         for case in SUITES[suite](bench):
             name = f"{suite}/{case.name}"
             peers = () if args.no_peers else tuple(peer for peer in case.peers if peer.name not in args.skip_peer)
-            if re.search(args.only, name):
+            if re.search(args.only, name) and name not in done:
                 cases.append(replace(case, name=name, peers=peers))
     return cases
 
@@ -75,18 +87,34 @@ def main(argv: list[str]) -> int:
         sys.exit(
             "PyTorch sees no GPU. Without one, run `python -m benchmarks numpy` or `python -m benchmarks --smoke`."
         )
-    jobs = args.jobs if args.jobs is not None else (os.cpu_count() or 1) - 1 if on_gpu else 0
-    warmup.run(bench, cases, jobs, progress)
+    jobs = args.jobs if args.jobs is not None else min(os.cpu_count() or 1, MOST_JOBS + 1) - 1 if on_gpu else 0
+    report = Report(args.out, [case.name for case in cases], args.smoke, args.update)
 
-    bandwidth = bench.measure_bandwidth() if any(case.traffic for case in cases) else None
-    report = Report(args.out, describe_machine(on_gpu, args.smoke, bandwidth))
-    for index, case in enumerate(cases, 1):
-        record = run_case(case, bandwidth)
-        report.add(record)
-        progress(f"[{index}/{len(cases)}] {summary(record)}")
+    def add(record: dict, card: str | None) -> None:
+        report.add(record, card)
+        progress(f"[{len(report.fresh)}/{len(cases)}] {summary(record)}")
+
+    theirs = [case for case in cases if case.crew and jobs]
+    mine = [case for case in cases if not (case.crew and jobs)]
+    try:
+        for record, card in crew.run(bench, theirs, jobs, args.sweep_seconds):
+            add(record, card)
+        report.save()
+        warmup.run(bench, mine, jobs, args.warmup_seconds, progress)
+        bandwidth = bench.measure_bandwidth() if any(case.traffic for case in mine) else None
+        gc.freeze()  # Else every full collection walks all that the peers imported.
+        for case in mine:
+            add(run_case(case, bandwidth), bench.card if on_gpu else None)
+    finally:
+        gc.unfreeze()
+        report.save()
     print(report.table())
     progress(f"wrote {report.table_path} and {report.json_path}")
-    return int(any(record["verdict"] == "FAILED" for record in report.records))
+    if not report.can_update:
+        progress(f"left {args.update} as it was: it is from another card")
+    if left := len(cases) - len(report.fresh):
+        progress(f"{left} cases of the sweep did not run; --update with --missing adds them")
+    return int(left > 0 or any(record["verdict"] == "FAILED" for record in report.fresh.values()))
 
 
 if __name__ == "__main__":

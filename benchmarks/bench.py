@@ -1,8 +1,10 @@
 """What the cases of a run share: the device, random inputs, the timer and the bandwidth."""
 
+import contextlib
+import gc
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -31,6 +33,11 @@ class Bench:
         self.device = "cpu" if smoke else "cuda"
         self.rounds = 1 if smoke else ROUNDS
         self._pools: dict[tuple[str, torch.dtype, str], torch.Tensor] = {}
+        self.rehearsing = False
+
+    @property
+    def card(self) -> str | None:
+        return None if self.smoke else torch.cuda.get_device_name()
 
     def size(self, rows: int, width: int) -> tuple[int, int]:
         """The size to run at. A smoke run shrinks it, but keeps the width's remainder and so its alignment."""
@@ -41,9 +48,29 @@ class Bench:
         device = device or self.device
         key, count = (role, dtype, device), math.prod(shape)
         if key not in self._pools or self._pools[key].numel() < count:
-            generator = torch.Generator(device).manual_seed(zlib.crc32(role.encode()))
-            self._pools[key] = torch.empty(count, dtype=dtype, device=device).normal_(0, 2, generator=generator)
+            self._pools[key] = torch.empty(count, dtype=dtype, device=device)
+            if not self.rehearsing:
+                generator = torch.Generator(device).manual_seed(zlib.crc32(role.encode()))
+                self._pools[key].normal_(0, 2, generator=generator)
         return self._pools[key][:count].view(shape)
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Inside, inputs are only allocated, which leaves the GPU idle."""
+        pools, self._pools, self.rehearsing = self._pools, {}, True
+        try:
+            yield
+        finally:
+            self._pools, self.rehearsing = pools, False
+
+    def release(self) -> None:
+        """Give the inputs' and the graphs' memory back to the card."""
+        self._pools.clear()
+        vars(self).pop("_timer", None)
+        if not self.smoke:
+            gc.collect()  # Tracing leaves tensors in cycles.
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
 
     @cached_property
     def _timer(self) -> GraphTimer:

@@ -1,5 +1,6 @@
 """What a benchmark is: a case has contenders, one way to measure them, and targets."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ OURS = "cupy_act"
 # A card at its power limit runs 15% slower for some tens of milliseconds. Rounds that lie apart are not all hit.
 ROUNDS = 3
 PAUSE_SECONDS = 0.015
+# A peer that takes this long, and three times as long as cupy_act, is not worth a second round.
+SLOW_MICROSECONDS = 500
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Case:
     traffic: int | None = None  # The least bytes moved, for a case in microseconds that memory bounds.
     needs_gpu: bool = True
     rounds: int = 1  # The contenders take turns, and each one's best round counts.
+    crew: bool = False  # Timed by the process that compiled it: see crew.py.
 
 
 def _checked(contender: Contender) -> Trial:
@@ -85,12 +89,16 @@ def run_contenders(case: Case) -> dict[str, dict[str, Any]]:
             status = "not installed" if isinstance(error, ModuleNotFoundError) else "failed"
             results[name] = {"status": status, "error": f"{type(error).__name__}: {error}"}
 
+    def far_behind(name: str) -> bool:
+        ours = results[case.ours.name].get("value", math.inf)
+        return results[name].get("value", 0) > max(3 * ours, SLOW_MICROSECONDS)
+
     trials = {contender.name: attempt(contender.name, partial(_checked, contender)) for contender in contenders}
     for index in range(case.rounds):
         if index and not case.peers:
             time.sleep(PAUSE_SECONDS)
         for name in list(trials)[:: -1 if index % 2 else 1]:  # Nobody is always first.
-            if results[name]["status"] == "ok":
+            if results[name]["status"] == "ok" and not far_behind(name):
                 value = attempt(name, partial(case.measure, trials[name].run))
                 if value is not None:
                     results[name]["rounds"].append(value)
@@ -100,7 +108,10 @@ def run_contenders(case: Case) -> dict[str, dict[str, Any]]:
 
 def run_case(case: Case, bandwidth: float | None) -> dict[str, Any]:
     """Check and measure every contender, and judge the targets. `bandwidth` is in bytes a second."""
-    results = run_contenders(case)
+    return judge(case, run_contenders(case), bandwidth)
+
+
+def judge(case: Case, results: dict[str, dict[str, Any]], bandwidth: float | None) -> dict[str, Any]:
     values = {name: result["value"] for name, result in results.items() if result["status"] == "ok"}
     value = values.pop(case.ours.name, None)
     fastest = min(values, key=values.__getitem__, default=None)
@@ -115,6 +126,7 @@ def run_case(case: Case, bandwidth: float | None) -> dict[str, Any]:
         "name": case.name,
         "unit": case.unit,
         "traffic": case.traffic,
+        "bandwidth_gb_s": bandwidth / 1e9 if limit else None,
         "limit": limit,
         **figures,
         "fastest_peer": fastest,

@@ -48,7 +48,7 @@ class GraphTimer:
     def microseconds(self, run: Callable[[], Any], calls: int | None = None) -> float:
         """The median over replays, per call. `run` must have been called before, so that it compiles nothing."""
         if calls is None:
-            calls = min(max(round(GRAPH_MICROSECONDS / min(_event_times(run, 2))), 2), 32)
+            calls = min(max(round(GRAPH_MICROSECONDS / _event_times(run, 1)[0]), 1), 32)
         try:
             graph = self._capture(run, calls)
         except Exception:

@@ -1,34 +1,60 @@
-"""The table and the JSON. Both are rewritten after every case, so a run that is killed leaves its results."""
+"""The table and the JSON. Both are rewritten as the run goes, so a run that is killed leaves its results."""
 
 import json
 import platform
+import time
 from collections import Counter
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .harness import OURS
 
 Record = dict[str, Any]
 
-PACKAGES = ("numpy", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton", "liger-kernel", "megatron-core", "jax")
+PACKAGES = (
+    "numpy",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+    "torch",
+    "triton",
+    "liger-kernel",
+    "megatron-core",
+    "fla-core",
+    "jax",
+)
+SAVE_SECONDS = 1
 
 
-def describe_machine(on_gpu: bool, smoke: bool, bandwidth: float | None) -> dict[str, Any]:
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
-    return {
-        "card": torch.cuda.get_device_name() if on_gpu else None,
-        "smoke": smoke,
-        "bandwidth_gb_s": bandwidth and bandwidth / 1e9,
-        "versions": versions,
-    }
+    return versions
+
+
+def by_suite(records: list[Record]) -> dict[str, list[Record]]:
+    suites: dict[str, list[Record]] = {}
+    for record in records:
+        suites.setdefault(record["name"].partition("/")[0], []).append(record)
+    return suites
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
+def _as_json(machine: dict[str, Any], records: list[Record]) -> str:
+    """A case to a line, for short diffs."""
+    cases = ",\n".join(json.dumps(_rounded(record), separators=(",", ":")) for record in records)
+    return f'{json.dumps(machine)[:-1]}, "cases": [\n{cases}\n]}}'
 
 
 def _number(value: float | None) -> str:
@@ -88,24 +114,51 @@ def _suite_table(suite: str, records: list[Record]) -> list[str]:
 
 
 class Report:
-    def __init__(self, folder: Path, machine: dict[str, Any]) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.json_path, self.table_path = folder / "results.json", folder / "results.txt"
-        self.machine = machine
-        self.records: list[Record] = []
+    """With `update`, an earlier run's JSON: its other cases stay, each with the bandwidth of its own run."""
 
-    def add(self, record: Record) -> None:
-        self.records.append(record)
-        document = json.dumps({**self.machine, "cases": self.records})
-        for path, text in ((self.json_path, document), (self.table_path, self.table())):
+    def __init__(self, folder: Path, names: list[str], smoke: bool, update: Path | None = None) -> None:
+        for parent in (folder, *([update.parent] if update else [])):
+            parent.mkdir(parents=True, exist_ok=True)
+        self.json_path, self.table_path, self.update = folder / "results.json", folder / "results.txt", update
+        self.machine: dict[str, Any] = {"card": None, "smoke": smoke, "versions": _versions()}
+        self._earlier = json.loads(update.read_text()) if update and update.exists() else {**self.machine, "cases": []}
+        self._names = names
+        self.fresh: dict[str, Record] = {}
+        self._saved_at = 0.0
+
+    @property
+    def can_update(self) -> bool:
+        """Figures from two cards must not share a file."""
+        cards = {self.machine["card"], self._earlier["card"]} - {None}
+        return len(cards) < 2 and self.machine["smoke"] == self._earlier["smoke"]
+
+    @property
+    def records(self) -> list[Record]:
+        earlier = {record["name"]: record for record in self._earlier["cases"]} if self.can_update else {}
+        return list((earlier | {name: self.fresh[name] for name in self._names if name in self.fresh}).values())
+
+    def add(self, record: Record, card: str | None) -> None:
+        self.fresh[record["name"]] = record
+        self.machine["card"] = card or self.machine["card"]
+        if time.monotonic() > self._saved_at + SAVE_SECONDS:
+            self.save()
+
+    def _described(self) -> dict[str, Any]:
+        if self.can_update and self._earlier["card"] and not self.machine["card"]:
+            return {key: self._earlier[key] for key in self.machine}
+        return self.machine
+
+    def save(self) -> None:
+        document = _as_json(self._described(), self.records)
+        files = {self.json_path: document, self.table_path: self.table()}
+        for path, text in (files | ({self.update: document} if self.update and self.can_update else {})).items():
             draft = path.with_suffix(".part")
             draft.write_text(text + "\n")
             draft.replace(path)
+        self._saved_at = time.monotonic()
 
     def table(self) -> str:
-        suites: dict[str, list[Record]] = {}
-        for record in self.records:
-            suites.setdefault(record["name"].partition("/")[0], []).append(record)
+        suites = by_suite(self.records)
         lines = [line for suite, records in suites.items() for line in (*_suite_table(suite, records), "")]
         return "\n".join([*lines, *self._troubles(), *self._footer()])
 
@@ -119,9 +172,10 @@ class Report:
         return [f"{trouble} (cases: {count})" for trouble, count in counts.items()]
 
     def _footer(self) -> list[str]:
-        machine = self.machine
+        machine = self._described()
         place = "Smoke run on the CPU: these figures mean nothing" if machine["smoke"] else machine["card"] or "CPU"
-        limit = f"; the limit is {machine['bandwidth_gb_s']:.0f} GB/s" if machine["bandwidth_gb_s"] else ""
+        rates = sorted({round(record["bandwidth_gb_s"]) for record in self.records if record.get("bandwidth_gb_s")})
+        limit = f"; the limit is {', '.join(map(str, rates))} GB/s" if rates else ""
         verdicts = Counter(record["verdict"] for record in self.records)
         return [
             "share: the limit's time over ours. ratio: ours over the fastest peer's.",

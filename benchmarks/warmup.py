@@ -1,19 +1,19 @@
 """Fills the compilers' disk caches from several processes, all of which end before any timing starts."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 
 import torch
 
 from .bench import Bench
-from .harness import Case, Contender
+from .harness import OURS, Case, Contender
 
 WORKER_BYTES = 4 << 30
-SECONDS_WORTH_A_WORKER = 2
-TIMEOUT_SECONDS = 120
+SECONDS_WORTH_A_WORKER = 1
 
 
 def _to_compile(cases: list[Case]) -> list[Contender]:
@@ -35,31 +35,49 @@ def share(cases: list[Case], index: int, workers: int) -> list[Contender]:
     return mine
 
 
-def work(bench: Bench, cases: list[Case], index: int, workers: int) -> None:
+def become_worker() -> None:
     with open(os.devnull, "w") as nowhere:
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)
     torch.set_num_threads(1)
+    gc.freeze()  # Collections then skip, and so do not copy, what came with the fork.
+
+
+def end(workers: list[multiprocessing.Process]) -> None:
+    for worker in workers:
+        worker.kill()
+    for worker in workers:
+        worker.join(10)
+
+
+def work(bench: Bench, cases: list[Case], index: int, workers: int, taken: MutableSequence[int]) -> None:
+    become_worker()
     if not bench.smoke:
         memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         torch.cuda.set_per_process_memory_fraction(min(WORKER_BYTES / memory, 1.0))
-    for contender in share(cases, index, workers):
-        with contextlib.suppress(Exception):  # The timed run meets the same error and reports it.
-            contender.prepare().run()
+    everything, mine = _to_compile(cases), share(cases, index, workers)
+    # The costs are guesses, so whoever is done helps with what needs no further import.
+    loaded = {OURS, *(contender.name for contender in mine)}
+    for contender in (*mine, *(each for each in reversed(everything) if each.name in loaded)):
+        if not taken[place := everything.index(contender)]:
+            taken[place] = 1  # No lock: a race only compiles something twice.
+            with contextlib.suppress(Exception):  # The timed run meets the same error and reports it.
+                contender.prepare().run()
     if not bench.smoke:
         torch.cuda.synchronize()
 
 
-def run(bench: Bench, cases: list[Case], jobs: int, progress: Callable[[str], None]) -> None:
+def run(bench: Bench, cases: list[Case], jobs: int, seconds: float, progress: Callable[[str], None]) -> None:
     """The workers are forked, to spare each the import of PyTorch. So this process must not have used CUDA yet."""
     contenders = _to_compile(cases)
     jobs = min(jobs, int(sum(contender.compile_seconds for contender in contenders) / SECONDS_WORTH_A_WORKER))
     if jobs < 1:
         return
     progress(f"compiling {len(contenders)} calls in {jobs} processes")
-    deadline = time.monotonic() + TIMEOUT_SECONDS
+    deadline = time.monotonic() + seconds
     fork = multiprocessing.get_context("fork")
-    workers = [fork.Process(target=work, args=(bench, cases, index, jobs)) for index in range(jobs)]
+    taken = fork.RawArray("b", len(contenders))
+    workers = [fork.Process(target=work, args=(bench, cases, index, jobs, taken)) for index in range(jobs)]
     for worker in workers:
         worker.start()
     try:
@@ -71,7 +89,5 @@ def run(bench: Bench, cases: list[Case], jobs: int, progress: Callable[[str], No
         for worker in workers:
             worker.join(max(deadline - time.monotonic(), 0))
     finally:
-        for worker in workers:
-            worker.kill()
-            worker.join()
+        end(workers)
     progress(f"{sum(worker.exitcode == 0 for worker in workers)} of {jobs} processes finished their share")

@@ -1,8 +1,12 @@
 """The benchmarks' own code, run by `--smoke` at tiny sizes on the CPU."""
 
+import contextlib
+import itertools
 import json
+import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +15,13 @@ import torch
 
 import cupy_act as ca
 from benchmarks import __main__ as cli
-from benchmarks import peers, warmup
+from benchmarks import crew, peers, warmup
 from benchmarks.activation import Call, timed_case
 from benchmarks.bench import Bench
 from benchmarks.check import WrongResultError
 from benchmarks.harness import OURS, Case, Contender, Trial, at_most, run_case, share_of_limit, times_fastest_peer
-from benchmarks.suites import SUITES
+from benchmarks.report import Report
+from benchmarks.suites import SUITES, sweep
 
 ROOT = Path(__file__).parent.parent
 BENCH = Bench(smoke=True)
@@ -149,3 +154,46 @@ def test_the_workers_compile_everything_once():
     shares = [warmup.share(cases, index, 7) for index in range(7)]
     assert all(shares)
     assert [contender for share in shares for contender in share] == warmup.share(cases, 0, 1)
+
+
+def test_the_sweep_covers_what_it_claims():
+    cases = [case for case in SUITES["sweep"](BENCH) if [peer.name for peer in case.peers] == ["torch.compile"]]
+    assert len(cases) >= 150
+    assert 7e9 < max(case.traffic for case in cases) <= 8e9
+    rows, widths = zip(*(point.shape for point in sweep.points()), strict=True)
+    assert (min(rows), max(rows), min(widths), max(widths)) == (1, 1 << 20, 8, 65536)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")  # Other tests leave threads behind; these workers need none of them.
+def test_a_crew_outlives_a_crash_and_a_hang():
+    good = Case("good", constant(OURS, 1), lambda run: run(), traffic=1000)
+    crash = replace(good, name="crash", measure=lambda run: os._exit(1))
+    hang = replace(good, name="hang", ours=Contender(OURS, lambda: time.sleep(600)))
+    assert list(crew.run(BENCH, [hang], 1, seconds=0.2)) == []
+    with contextlib.closing(crew.run(BENCH, [good, crash, hang, replace(good, name="too")], 3, seconds=60)) as run:
+        records = [record for record, _ in itertools.islice(run, 3)]
+    verdicts = {record["name"]: record["verdict"] for record in records}
+    assert verdicts == {"good": "no target", "too": "no target", "crash": "FAILED"}
+    assert len({record["bandwidth_gb_s"] for record in records if record["value"]}) == 1
+
+
+def test_an_update_keeps_the_other_cases_as_they_were(tmp_path):
+    def run(*options):
+        stored = tmp_path / "stored.json"
+        assert cli.main([*options, "--smoke", "--no-peers", "--out", str(tmp_path), "--update", str(stored)]) == 0
+        return json.loads(stored.read_text())["cases"]
+
+    first = run("swiglu", "--only", "16x14336/fwd")
+    both = run("swiglu", "--only", "16x14336", "--missing")
+    assert both[:1] == first
+    assert both[1]["bandwidth_gb_s"] != first[0]["bandwidth_gb_s"]
+    again = run("swiglu", "--only", "16x14336/fwd")
+    assert (again[0] != both[0], again[1:]) == (True, both[1:])
+
+
+def test_results_from_another_card_are_not_merged(tmp_path):
+    stored = tmp_path / "stored.json"
+    stored.write_text(text := json.dumps({"card": "one", "smoke": False, "versions": {}, "cases": []}))
+    report = Report(tmp_path, ["suite/case"], smoke=False, update=stored)
+    report.add(run_case(Case("suite/case", constant(OURS, 1), lambda run: run()), None), "another")
+    assert (stored.read_text(), len(read_cases(tmp_path))) == (text, 1)

@@ -1,9 +1,10 @@
 """A suite is a function from a `Bench` to its cases, one to a file. Listing cases must cost nothing."""
 
-from . import bridges, catalogue, defined, deltanet, experts, fp8, host, memory, numpy_backend, startup, swiglu
+from . import bridges, catalogue, defined, deltanet, experts, fp8, host, memory, numpy_backend, startup, sweep, swiglu
 
 # They run in this order. `bridges` attaches the profiler, which slows every later launch, so it comes late.
 SUITES = {
+    "sweep": sweep.cases,
     "host": host.cases,
     "swiglu": swiglu.cases,
     "catalogue": catalogue.cases,

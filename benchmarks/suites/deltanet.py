@@ -78,6 +78,8 @@ class Call:
     width: int = 128  # Of a head.
     packed: bool = False
     sliced: bool = False
+    tokens: int = TOKENS
+    all_columns: int = COLUMNS
 
     @property
     def name(self) -> str:
@@ -90,14 +92,15 @@ class Call:
         """Without the parameters, which are under a thousandth of it."""
         read = DTYPE.itemsize * (2 if self.op == GATED else 1)
         y = 4 if self.op == DECAY else DTYPE.itemsize
-        return BATCH * TOKENS * self.columns * (read * (2 if self.backward else 1) + y)
+        return BATCH * self.tokens * self.columns * (read * (2 if self.backward else 1) + y)
 
     @property
     def columns(self) -> int:
-        return 32 * self.width if self.op == DECAY else COLUMNS  # Qwen3-Next's 32 heads, with GDN2's gates.
+        # Qwen3-Next's 32 heads, with GDN2's gates.
+        return 32 * self.width if self.op == DECAY else self.all_columns
 
     def arrays(self, bench: Bench) -> Arrays:
-        tokens, columns = (9, 2 * self.width) if bench.smoke else (TOKENS, self.columns)
+        tokens, columns = (9, 2 * self.width) if bench.smoke else (self.tokens, self.columns)
         shape = (1, BATCH * tokens, columns) if self.packed else (BATCH, tokens, columns)
         names = ("x", "gate") if self.op == GATED else ("x",)
         if self.sliced:
@@ -232,7 +235,7 @@ def _contender(
     return Contender(name, prepare, **{"compile_key": call} | warmup)
 
 
-def _ours(bench: Bench, call: Call, grad: bool = False) -> Contender:
+def ours(bench: Bench, call: Call, grad: bool = False) -> Contender:
     return _contender(OURS, bench, call, _bind_ours, grad, compile_seconds=2.0)
 
 
@@ -242,7 +245,7 @@ def _fla(bench: Bench, call: Call, grad: bool = False) -> tuple[Contender, ...]:
     return (_contender("fla", bench, call, _bind_fla, grad, compile_seconds=12.0, preload=_load_fla),)
 
 
-def _torch_compile(bench: Bench, call: Call) -> Contender:
+def torch_compile(bench: Bench, call: Call) -> Contender:
     def bind(call: Call, arrays: Arrays) -> Run:
         return partial(compiled(_evaluate, bench.smoke), FORMULAS[call.op], _inputs(arrays), arrays.get("dy"))
 
@@ -251,8 +254,8 @@ def _torch_compile(bench: Bench, call: Call) -> Contender:
 
 def _timed(bench: Bench, call: Call, peers: tuple[Contender, ...], *targets: Target, suffix: str = "") -> Case:
     measure = partial(bench.device_time, traffic=call.traffic)
-    ours = _ours(bench, call)
-    return Case(call.name + suffix, ours, measure, peers, targets, traffic=call.traffic, rounds=bench.rounds)
+    mine = ours(bench, call)
+    return Case(call.name + suffix, mine, measure, peers, targets, traffic=call.traffic, rounds=bench.rounds)
 
 
 def _speed(bench: Bench) -> Iterator[Case]:
@@ -274,12 +277,12 @@ def cases(bench: Bench) -> Iterator[Case]:
     yield from _speed(bench)
     calls = [Call(op, backward) for op in FORMULAS for backward in (False, True)]
     for call in calls:  # Cases of their own, as the ratios above are to fla alone.
-        yield _timed(bench, call, (_torch_compile(bench, call),), suffix="/compile")
+        yield _timed(bench, call, (torch_compile(bench, call),), suffix="/compile")
     for call in calls:
-        contiguous = replace(_ours(bench, call), name="contiguous", compile_seconds=0.0)
+        contiguous = replace(ours(bench, call), name="contiguous", compile_seconds=0.0)
         yield _timed(bench, replace(call, sliced=True), (contiguous,), times_fastest_peer(1.05))
     for op in FORMULAS:
         call, sliced, nothing = Call(op), Call(op, sliced=True), (at_most(0),)
-        yield Case(f"{sliced.name}/copied", _ours(bench, sliced), bench.device_memory, targets=nothing, unit="MB")
+        yield Case(f"{sliced.name}/copied", ours(bench, sliced), bench.device_memory, targets=nothing, unit="MB")
         peers = _fla(bench, call, grad=True)
-        yield Case(f"{call.name}/kept", _ours(bench, call, grad=True), bench.kept_memory, peers, nothing, unit="MB")
+        yield Case(f"{call.name}/kept", ours(bench, call, grad=True), bench.kept_memory, peers, nothing, unit="MB")

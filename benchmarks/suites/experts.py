@@ -253,7 +253,7 @@ def _layer_cases(bench: Bench) -> Iterator[Case]:
 
         return Contender(name, lambda: Trial(run, layer().check), **warmup)
 
-    def queued_time(run: Callable[[], Arrays], steps: int = 3) -> float:
+    def queued_time(run: Callable[[], Arrays], steps: int = 5) -> float:
         """Steps take milliseconds, so a few in a row hide the host without a graph."""
 
         def several() -> None:
@@ -261,7 +261,7 @@ def _layer_cases(bench: Bench) -> Iterator[Case]:
                 run()
             bench.synchronize()
 
-        return bench.wall_time(several) / steps
+        return bench.host_time(several, 1) / steps
 
     def compiled(layer: Layer) -> torch.Tensor:
         return layer.plain(peers.compiled(plain_layer, bench.smoke))

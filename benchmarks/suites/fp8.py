@@ -98,9 +98,10 @@ class Job:
 
 def swiglu_to_fp8(x, row_scale, block):
     a, u = x.float().chunk(2, -1)
-    y = (F.silu(a) * u * row_scale[:, None]).unflatten(1, (-1, block))
+    y, width = F.silu(a) * u * row_scale[:, None], a.shape[1]
+    y = (F.pad(y, (0, -width % block)) if width % block else y).unflatten(1, (-1, block))
     scale = y.abs().amax(2, keepdim=True).clamp(min=1e-10) / LARGEST
-    return {"data": (y / scale).clamp(-LARGEST, LARGEST).to(E4M3).flatten(1), "scale": scale[..., 0]}
+    return {"data": (y / scale).clamp(-LARGEST, LARGEST).to(E4M3).flatten(1)[:, :width], "scale": scale[..., 0]}
 
 
 def _contender(name: str, bench: Bench, job: Job, run: Callable[..., Arrays], slack: float, **warmup) -> Contender:
@@ -112,26 +113,30 @@ def _contender(name: str, bench: Bench, job: Job, run: Callable[..., Arrays], sl
     return Contender(name, prepare, **{"compile_seconds": 0.3, "compile_key": job} | warmup)
 
 
-def _ours(bench: Bench, job: Job) -> Contender:
+def ours(bench: Bench, job: Job) -> Contender:
     return _contender(OURS, bench, job, partial(job.quantize, ca.swiglu), 1e-4)
+
+
+def torch_compile(bench: Bench, job: Job) -> Contender:
+    def compiled(x: torch.Tensor, row_scale: torch.Tensor) -> Arrays:
+        width = x.shape[1] // 2
+        return peers.compiled(swiglu_to_fp8, bench.smoke)(x, row_scale, min(job.block(width), width))
+
+    return _contender("torch.compile", bench, job, compiled, 1e-4, **peers.compiler_warmup(bench, job))
 
 
 def _peers(bench: Bench, job: Job) -> Iterator[Contender]:
     def two_steps(**arrays: torch.Tensor) -> Arrays:
         return job.quantize(ca.identity, x=ca.swiglu(**arrays))
 
-    def compiled(x: torch.Tensor, row_scale: torch.Tensor) -> Arrays:
-        width = x.shape[1] // 2
-        return peers.compiled(swiglu_to_fp8, bench.smoke)(x, row_scale, min(job.block(width), width))
-
     yield _contender("two steps", bench, job, two_steps, 2**-7)  # y is rounded to bfloat16 between them.
     if (job.shape, job.kind) in COMPILED:
-        yield _contender("torch.compile", bench, job, compiled, 1e-4, **peers.compiler_warmup(bench, job))
+        yield torch_compile(bench, job)
 
 
-def _timed(bench: Bench, name: str, ours: Contender, traffic: int, *targets: Target, rivals=()) -> Case:
+def _timed(bench: Bench, name: str, mine: Contender, traffic: int, *targets: Target, rivals=()) -> Case:
     measure = partial(bench.device_time, traffic=traffic)
-    return Case(name, ours, measure, tuple(rivals), targets, traffic=traffic, rounds=bench.rounds)
+    return Case(name, mine, measure, tuple(rivals), targets, traffic=traffic, rounds=bench.rounds)
 
 
 def _saving(bench: Bench, call: Call, fresh_x: bool = False) -> Contender:
@@ -157,7 +162,7 @@ def _saving(bench: Bench, call: Call, fresh_x: bool = False) -> Contender:
 
 def cases(bench: Bench) -> Iterator[Case]:
     def timed(job: Job, *targets: Target) -> Case:
-        return _timed(bench, job.name, _ours(bench, job), job.traffic, *targets, rivals=_peers(bench, job))
+        return _timed(bench, job.name, ours(bench, job), job.traffic, *targets, rivals=_peers(bench, job))
 
     for kind, share in SHARES.items():
         for shape in ALIGNED_SHAPES if share else ALIGNED_SHAPES[:1]:
@@ -176,4 +181,4 @@ def cases(bench: Bench) -> Iterator[Case]:
     saving, half_of_x = _saving(bench, Call("swiglu", (rows, width)), fresh_x=True), at_most(2 * rows * width / 1e6)
     yield Case(f"{rows}x{width}/save_input/kept", saving, bench.kept_memory, targets=(half_of_x,), unit="MB")
     for job in (Job((rows, width), kind) for kind in FORMATS):
-        yield Case(f"{job.name}/memory", _ours(bench, job), bench.device_memory, targets=(at_most(0),), unit="MB")
+        yield Case(f"{job.name}/memory", ours(bench, job), bench.device_memory, targets=(at_most(0),), unit="MB")
