@@ -57,35 +57,35 @@ def _as_json(machine: dict[str, Any], records: list[Record]) -> str:
     return f'{json.dumps(machine)[:-1]}, "cases": [\n{cases}\n]}}'
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.2f}" if value < 20 else f"{value:.1f}" if value < 1000 else f"{value:.0f}"
 
 
-def _figure(record: Record, name: str, template: str) -> str:
+def figure(record: Record, name: str, template: str) -> str:
     return "-" if record[name] is None else template.format(record[name])
 
 
-def _target(target: dict[str, Any], unit: str) -> str:
+def target_text(target: dict[str, Any], unit: str) -> str:
     bound = target["bound"]
     text = {"share": f"{bound:.0%}", "ratio": f"{bound:g}x", "value": f"{bound:g}{unit}"}[target["figure"]]
     return (">=" if target["at_least"] else "<=") + text
 
 
-def _cell(result: dict[str, Any] | None) -> str:
+def cell(result: dict[str, Any] | None) -> str:
     if result is None:
         return "-"
-    return {"not installed": "n/a", "failed": "failed"}.get(result["status"]) or _number(result["value"])
+    return {"not installed": "n/a", "failed": "failed"}.get(result["status"]) or number(result["value"])
 
 
 def summary(record: Record) -> str:
     """One line of progress."""
     if record["value"] is None:
         return f"{record['name']} FAILED {record['contenders'][OURS]['error']}"
-    figures = (_figure(record, "share", "{:.1%}"), _figure(record, "ratio", "{:.3f}x"))
+    figures = (figure(record, "share", "{:.1%}"), figure(record, "ratio", "{:.3f}x"))
     shown = [figure for figure in figures if figure != "-"]
-    return " ".join((record["name"], _number(record["value"]), record["unit"], *shown, record["verdict"]))
+    return " ".join((record["name"], number(record["value"]), record["unit"], *shown, record["verdict"]))
 
 
 def _suite_table(suite: str, records: list[Record]) -> list[str]:
@@ -95,11 +95,11 @@ def _suite_table(suite: str, records: list[Record]) -> list[str]:
         [
             record["name"].partition("/")[2],
             record["unit"],
-            *(_cell(record["contenders"].get(name)) for name in names),
-            _number(record["limit"]),
-            _figure(record, "share", "{:.1%}"),
-            _figure(record, "ratio", "{:.3f}"),
-            " ".join(_target(target, record["unit"]) for target in record["targets"]) or "-",
+            *(cell(record["contenders"].get(name)) for name in names),
+            number(record["limit"]),
+            figure(record, "share", "{:.1%}"),
+            figure(record, "ratio", "{:.3f}"),
+            " ".join(target_text(target, record["unit"]) for target in record["targets"]) or "-",
             record["verdict"],
         ]
         for record in records

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -20,6 +21,8 @@ from benchmarks.activation import Call, timed_case
 from benchmarks.bench import Bench
 from benchmarks.check import WrongResultError
 from benchmarks.harness import OURS, Case, Contender, Trial, at_most, run_case, share_of_limit, times_fastest_peer
+from benchmarks.publish import __main__ as publish
+from benchmarks.publish import sections
 from benchmarks.report import Report
 from benchmarks.suites import SUITES, sweep
 
@@ -45,6 +48,7 @@ def test_every_case_runs_and_passes_its_check(suite, tmp_path):
     assert len({case["name"] for case in cases}) == len(list(SUITES[suite](BENCH)))
     assert [result for case in cases for result in case["contenders"].values() if result["status"] != "ok"] == []
     assert sorted(path.name for path in tmp_path.iterdir()) == ["results.json", "results.txt"]
+    assert sections.of(json.loads((tmp_path / "results.json").read_text()))[suite].startswith("| Case")
 
 
 def test_command_line_with_a_warm_up(tmp_path):
@@ -197,3 +201,41 @@ def test_results_from_another_card_are_not_merged(tmp_path):
     report = Report(tmp_path, ["suite/case"], smoke=False, update=stored)
     report.add(run_case(Case("suite/case", constant(OURS, 1), lambda run: run()), None), "another")
     assert (stored.read_text(), len(read_cases(tmp_path))) == (text, 1)
+
+
+def publish_into(folder, results):
+    (folder / "docs").mkdir(exist_ok=True)
+    for page in publish.PAGES:
+        if not (folder / page).exists():
+            shutil.copy(ROOT / page, folder / page)
+    publish.main([str(results), "--root", str(folder)])
+    return [(folder / page).read_text() for page in publish.PAGES]
+
+
+def test_every_suite_has_its_place_in_the_manual():
+    marked = {match[2] for match in publish.MARKED.finditer((ROOT / "docs/performance.md").read_text())}
+    assert marked == {*SUITES, "machine", "ties"}
+
+
+def test_publishing_shows_misses_and_losses_and_can_be_repeated(tmp_path):
+    def case(name, ours):
+        rivals, targets = (constant("liger", 100),), (times_fastest_peer(1.02),)
+        return Case(
+            f"swiglu/32768x2048/{name}", constant(OURS, ours), lambda run: run(), rivals, targets, traffic=10**8
+        )
+
+    cases = [case("fwd", 101), case("fwd/separate", 99), case("fwd/separate/limit", 150)]
+    report = Report(tmp_path, [case.name for case in cases], smoke=True)
+    for each in cases:
+        report.add(run_case(each, 1e12), "a card")
+    report.save()
+
+    readme, performance = publish_into(tmp_path, report.json_path)
+    assert "| Forward | 101.0 | 99% | 100.0 (liger) |" in readme
+    assert "3 comparisons: 2 tied, 1 lost" in readme
+    assert "| forward, separate | 2 | 66.7% to 101.0% | 0.99 to 1.50 | 1 |" in performance
+    assert "| `32768x2048/fwd/separate/limit` | µs | 150.0 | 100.0 | 66.7% | 1.50 | **missed <=1.02x** |" in performance
+    assert (tmp_path / "docs/benchmark.png").exists()
+    assert publish_into(tmp_path, report.json_path) == [readme, performance]
+    with pytest.raises(SystemExit):
+        publish.main([str(report.json_path)])  # A smoke run must not reach the real manual.
