@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from ._core.results import Grads
+from ._frameworks import register_with_torch as _register_with_torch
 from ._ops.builtin import (
     geglu,
     geglu_tanh,
@@ -78,5 +79,8 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must outlive any move of the private ones.
-for _public in (FP8, MXFP8, Grads, Op, Quantized, *map(type, (causal_conv1d, decay_gate, gated_rms_norm, l2_norm))):
+_layers = map(type, (causal_conv1d, decay_gate, gated_rms_norm, l2_norm))
+for _public in (FP8, MXFP8, Grads, Op, Quantized, define, get, *_layers):
     _public.__module__ = __name__
+
+_register_with_torch()

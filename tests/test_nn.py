@@ -227,6 +227,27 @@ def test_second_and_forward_derivatives_raise():
             layer(torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x)), sizes)
 
 
+def test_derivatives_under_torch_func_raise():
+    layer, x, sizes, *_ = problem("cpu")
+    with pytest.raises(TypeError, match=r"GroupedMLP: derivatives under torch\.func"):
+        torch.func.grad(lambda x: layer(x, sizes).sum())(x)
+
+    def inner_gradient(x):  # x's tangent belongs to the outer transform, and cannot be seen from the inner one
+        return torch.func.grad(lambda factor: (factor * layer(x, sizes)).sum())(torch.ones(()))
+
+    layer.requires_grad_(False)
+    with pytest.raises(TypeError, match=r"GroupedMLP: .*derivatives"):
+        torch.func.jvp(inner_gradient, (x.detach(),), (torch.ones_like(x),))
+
+
+def test_group_sizes_as_a_reversed_array_or_a_bad_list():
+    layer, x, sizes, *_ = problem("cpu")
+    assert torch.equal(layer(x, sizes.flip(0).numpy()[::-1]), layer(x, sizes))
+    for bad in (["a", *SIZES[1:]], [[5], *SIZES[1:]], [None, *SIZES[1:]], [2**70, *SIZES[1:]]):
+        with pytest.raises(TypeError, match="GroupedMLP: group_sizes must hold integers"):
+            layer(x, bad)
+
+
 def test_autocast(device):
     layer, *arguments = problem(device, dtype=torch.float32, bias=True)
     got = results(layer, *arguments, torch.autocast(device, torch.bfloat16)(layer.forward))

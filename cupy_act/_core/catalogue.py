@@ -23,13 +23,18 @@ class Function(NamedTuple):
 
 
 CATALOGUE: dict[str, Function] = {}
+UNARY_OPS: dict[str, dict[str, float]] = {}  # the functions that are ops by themselves, with their options' defaults
 
 
-def _entry(formula: str, *parameters: str) -> Callable[[Curve], Curve]:
+def _entry(formula: str, *required: str, **defaults: float) -> Callable[[Curve], Curve]:
+    """A function with `required` parameters is only a part of other ops."""
+
     def register(curve: Curve) -> Curve:
         name = curve.__name__
-        functor = name.title().replace("_", "")
-        CATALOGUE[name] = Function(formula, curve, functor, f'#include "activations/{name}.cuh"', parameters)
+        functor, cuda = name.title().replace("_", ""), f'#include "activations/{name}.cuh"'
+        CATALOGUE[name] = Function(formula, curve, functor, cuda, (*required, *defaults))
+        if not required:
+            UNARY_OPS[name] = {key: float(value) for key, value in defaults.items()}
         return curve
 
     return register
@@ -48,7 +53,7 @@ def sigmoid(a: Array) -> Iterator[Array]:
     yield e / np.square(1 + e)
 
 
-@_entry("x * sigmoid(alpha * x)", "alpha")
+@_entry("x * sigmoid(alpha * x)", alpha=1)
 def silu(a: Array, alpha: float) -> Iterator[Array]:
     logistic = sigmoid(a if alpha == 1 else alpha * a)
     s = next(logistic)

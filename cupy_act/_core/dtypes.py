@@ -29,8 +29,8 @@ def name_of(dtype: Any) -> str:
 
 
 def math_dtype(dtype: str) -> str:
-    """What arithmetic on an x of this dtype is done in."""
-    return "float64" if dtype == "float64" else "float32"
+    """What arithmetic on an x of this dtype is done in. NumPy's integers stand for float64."""
+    return "float64" if dtype == "float64" or dtype in INTEGERS else "float32"
 
 
 def rounded_once(values: Array, dtype: np.dtype[Any]) -> Array:

@@ -6,10 +6,16 @@ from typing import Any, TypeVar
 T = TypeVar("T", bound=type)
 
 CONTAINERS: list[type] = []  # dataclasses of arrays, and of fields whose metadata says "static"
+STATIC_TYPES: dict[str, type] = {}  # the frozen dataclasses that those fields hold, by name
 
 
 def container(cls: T) -> T:
     CONTAINERS.append(cls)
+    return cls
+
+
+def static(cls: T) -> T:
+    STATIC_TYPES[cls.__name__] = cls
     return cls
 
 

@@ -5,7 +5,10 @@ import sys
 from .dispatch import constant, run
 from .registry import adapter_module
 
-__all__ = ["constant", "run"]
+__all__ = ["constant", "register_with_torch", "run"]
 
-if sys.modules.get("torch") is not None:
-    adapter_module("torch")  # a saved program may be loaded before any op is called, and needs the operator
+
+def register_with_torch() -> None:
+    """A saved program may be loaded before any op is called, and needs the operator and the containers."""
+    if sys.modules.get("torch") is not None:
+        adapter_module("torch")

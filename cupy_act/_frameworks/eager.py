@@ -136,8 +136,14 @@ def _checked_results(call: str, specs: tuple[tuple[str, Spec], ...], input_count
     return family_of(call).results(dict(specs[:input_count]), dict(specs[input_count:]))
 
 
+def require_unmasked(family: Family, name: str, value: Any) -> None:
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise TypeError(f"{family.name}: {name} must have no masked values, which would be read; use .filled()")
+
+
 def host_values(family: Family, name: str, value: Any) -> Array:
     """A number, a list or a NumPy array as an array with a dtype that its slot can take."""
+    require_unmasked(family, name, value)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -29,6 +29,8 @@ def experts(op: Op, tensors: Tensors, recompute: bool) -> Tensor:
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors.values()):
         raise TypeError("GroupedMLP: forward-mode derivatives are not supported")  # or the products would drop them
     wanted = tuple([name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()])
+    if torch._C._are_functorch_transforms_active() and (wanted or forward_ad._current_level >= 0):
+        raise TypeError("GroupedMLP: derivatives under torch.func are not supported; use backward() or autograd.grad")
     if not wanted:
         return _forward(op._plain_call, tensors, keep_inputs=False)[0]
     settings = op._text, tuple(tensors), wanted, recompute

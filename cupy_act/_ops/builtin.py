@@ -1,24 +1,27 @@
 """The ops that come with the package."""
 
+from .._core.catalogue import UNARY_OPS
 from .op import Op
 from .recipe import Recipe
 
 
-def _op(name: str, function: str | None = None, *, gated: bool = False, **parameters: float) -> Op:
-    return Op(Recipe(name, function or name, gated, dict(parameters), {}).text)
+def _op(name: str, function: str, /, *, gated: bool, **parameters: float) -> Op:
+    return Op(Recipe(name, function, gated, dict(parameters), {}).text)
 
 
-silu = _op("silu", alpha=1.0)
-quick_gelu = _op("quick_gelu", "silu", alpha=1.702)
-gelu = _op("gelu")
-gelu_tanh = _op("gelu_tanh")
-relu = _op("relu")
-squared_relu = _op("squared_relu")
-sigmoid = _op("sigmoid")
-tanh = _op("tanh")
-softplus = _op("softplus")
-mish = _op("mish")
-identity = _op("identity")
+_UNARY = {name: _op(name, name, gated=False, **defaults) for name, defaults in UNARY_OPS.items()}
+
+silu = _UNARY["silu"]
+quick_gelu = _op("quick_gelu", "silu", gated=False, alpha=1.702)
+gelu = _UNARY["gelu"]
+gelu_tanh = _UNARY["gelu_tanh"]
+relu = _UNARY["relu"]
+squared_relu = _UNARY["squared_relu"]
+sigmoid = _UNARY["sigmoid"]
+tanh = _UNARY["tanh"]
+softplus = _UNARY["softplus"]
+mish = _UNARY["mish"]
+identity = _UNARY["identity"]
 
 swiglu = silu.gated()
 quick_geglu = quick_gelu.gated()
@@ -30,7 +33,7 @@ glu = sigmoid.gated()
 swiglu_oai = _op("swiglu_oai", "silu", gated=True, alpha=1.702).with_options(limit=7, offset=1)
 situ_glu = _op("situ_glu", "situ", gated=True, gate_cap=4.0, up_cap=25.0)
 
-_OPS = [op for op in list(globals().values()) if isinstance(op, Op)]
+_OPS = [*_UNARY.values(), quick_gelu, swiglu_oai, situ_glu]
 _BY_NAME = {op.name: op for op in _OPS + [op.gated() for op in _OPS if not op.is_gated]}
 
 # Hugging Face's other names for the same functions. Its gelu_fast is the tanh form, not quick_gelu.

@@ -130,12 +130,14 @@ class CausalConv1d(_Layer):
         activation: Op | str | None = silu,
         cu_seqlens: Any = None,
         history: Any = None,
+        return_history: bool = False,
         wrt: Sequence[str] | None = None,
         return_output: bool = False,
         out: Grads | None = None,
     ) -> Grads:
-        """The gradients of x, weight, bias and history."""
-        call = constant(_conv_call, self.name, {"activation": _text_of(self.name, activation)})
+        """The gradients of x, weight, bias and history. A returned history carries none, so it changes nothing."""
+        options = {"activation": _text_of(self.name, activation), "return_history": return_history}
+        call = constant(_conv_call, self.name, options)
         arrays = {"x": x, "dy": dy, "weight": weight, **_given(bias=bias, cu_seqlens=cu_seqlens, history=history)}
         return self._backward(call, arrays, wrt, return_output, out)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from .._core.results import container
+from .._core.results import container, static
 from .._families.quantize import Dequantize
 from .._frameworks import constant, run
 from .options import dtype_name, finite, flag, one_of, whole_number
@@ -34,6 +34,7 @@ def _checked(name: str, /, dtype: Any, block: Any, pow2: Any, amax_floor: Any, s
     return _code(f"{name}: dtype", dtype), block, flag(f"{name}: pow2", pow2), floor, layout
 
 
+@static
 @dataclasses.dataclass(frozen=True)
 class FP8:
     """FP8 data with a float32 scale for each `block`: 32, 64 or 128 columns, a "row", or the whole "tensor".
@@ -54,6 +55,7 @@ class FP8:
             object.__setattr__(self, field, value)
 
 
+@static
 @dataclasses.dataclass(frozen=True)
 class MXFP8:
     """FP8 data with a power of two for each 32 columns, stored as its exponent plus 127 in one byte.

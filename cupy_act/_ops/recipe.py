@@ -65,7 +65,7 @@ class Recipe(NamedTuple):
         for key, value in changes.items():
             if key not in parameters and key not in self.defaults:
                 raise TypeError(f"{self.name}: {key} is not an option of this op, which has {', '.join(self.settings)}")
-            check = finite if key in parameters and self.is_defined else CHECKS[key]
+            check = finite if key in parameters and self.is_defined else CHECKS.get(key, finite)
             (parameters if key in parameters else options)[key] = check(f"{self.name}: {key}", value)
         return self._replace(parameters=parameters, options={k: v for k, v in options.items() if v != self.defaults[k]})
 
@@ -88,6 +88,8 @@ class Recipe(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def recipe_of(text: str) -> Recipe:
+    if not text.startswith("{"):
+        raise ValueError(f"Op: ops come from cupy_act.get(name) or cupy_act.define, not from this class; got {text!r}")
     fields = json.loads(text)
     if fields.pop("format") > FORMAT:
         raise ValueError("this op was saved by a newer cupy_act: upgrade it")

@@ -24,6 +24,40 @@ def test_numbers_lists_and_integers_become_float64(x):
         assert_matches(np.asarray(result), expected[name])
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", ">i2", "i8"])
+def test_integers_give_the_bits_of_float64_in_every_family(dtype):
+    def results(x):
+        row, per_row = x[0, 0], x[..., 0]
+        conv = ca.causal_conv1d.backward(x, x, x[0, :2].T, row, history=x[:, :1], return_output=True)
+        grads = ca.swiglu.backward(x, x, x, bias=row, row_scale=per_row, limit=2.5, return_output=True)
+        norm, decay = ca.gated_rms_norm.backward(x, x, x, row), ca.decay_gate.backward(x, x, row, row)
+        quantized = ca.swiglu.quantize(x, format=ca.FP8()).dequantize()
+        others = [norm.x, norm.gate, norm.weight, decay.x, decay.a_log, ca.l2_norm(x), quantized]
+        return [conv.y, conv.x, conv.weight, grads.y, grads.x, grads.up, grads.bias, grads.row_scale, *others]
+
+    x = (np.arange(24).reshape(2, 3, 4) * 5 % 19).astype(dtype)
+    for got, expected in zip(results(x), results(x.astype(F64)), strict=True):
+        assert type(got) is np.ndarray
+        assert_same_bits(got, expected)
+
+
+def test_subclasses_and_the_other_byte_order():
+    x = normal((3, 8))
+    with warnings.catch_warnings(action="ignore", category=PendingDeprecationWarning):
+        matrix = np.matrix(x)
+    for same in (matrix, np.ma.array(x), x.astype(">f4")):
+        assert_same_bits(ca.swiglu(same, bias=x[0]), ca.swiglu(x, bias=x[0]))
+
+
+@pytest.mark.parametrize("dtype", [F32, np.int32], ids=describe)
+def test_masked_values_are_refused_and_not_read(dtype):
+    masked = np.ma.masked_less(np.arange(4, dtype=dtype), 1)
+    with pytest.raises(TypeError, match="silu: x must have no masked values"):
+        ca.silu(masked)
+    with pytest.raises(TypeError, match="silu: bias must have no masked values"):
+        ca.silu(np.ones(4), bias=masked)
+
+
 def test_lists_for_the_other_arrays():
     lists = {"bias": [0.5, 1, 2, 3], "row_scale": [2, 0.1], "row_mask": [True, False]}
     arrays = inputs(SWIGLU, (2, 2)) | {name: np.array(values) for name, values in lists.items()}
@@ -76,6 +110,7 @@ def temporaries(call):
     ("shape", "dtype", "order"),
     [
         ((4608, 4096), BF16, (0, 1)),
+        ((4608, 4096), np.dtype("int8"), (0, 1)),
         ((1, 18 * MB), F32, (0, 1)),
         ((9 * MB, 2), F32, (0, 1)),
         ((72, 64, 4096), F32, (1, 0, 2)),

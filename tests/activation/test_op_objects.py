@@ -19,10 +19,10 @@ NAMED = [name for name in SUBJECTS if "." not in name]
 
 @pytest.mark.parametrize("name", NAMED)
 def test_name_and_kind(name):
-    op = getattr(ca, name)
+    op = ca.get(name)
     assert (op.name, op.is_gated) == (name, SUBJECTS[name].gated)
     assert name in repr(op)
-    assert name in ca.__all__
+    assert op == getattr(ca, name, op)  # test_public_surface.py says which are attributes
 
 
 @pytest.mark.parametrize(("unary", "gated"), GATED_NAMES.items())
@@ -131,3 +131,8 @@ def test_import_and_numpy_calls_load_no_framework():
         print([name for name in ("cupy", "torch", "jax") if name in sys.modules])
     """
     assert finish(start(code)) == "[]"
+
+
+def test_the_class_does_not_make_an_op_from_a_name():
+    with pytest.raises(ValueError, match=r"cupy_act\.get\(name\)"):
+        ca.Op("swiglu")

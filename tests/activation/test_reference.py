@@ -4,6 +4,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 
+from cupy_act._core.catalogue import UNARY_OPS
 from tests.support.cases import BF16, CLAMP_POSITIONS, F32, F64, SUBJECTS, SWIGLU, inputs, normal
 from tests.support.compare import assert_matches, ulp
 from tests.support.reference import FUNCTIONS, gate_and_up_columns, live_rows_and_experts
@@ -24,7 +25,18 @@ TEXTBOOK = {
 }
 
 
+def test_every_function_of_the_catalogue_has_a_reference():
+    assert FUNCTIONS.keys() >= UNARY_OPS.keys()
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
+def test_slope_against_finite_differences(name):
+    value, slope = FUNCTIONS[name].bind({})
+    points, step = np.linspace(-9.9, 10, 60), 1e-5
+    np.testing.assert_allclose(slope(points), (value(points + step) - value(points - step)) / (2 * step), atol=1e-8)
+
+
+@pytest.mark.parametrize("name", TEXTBOOK)
 def test_value_and_slope_against_mpmath(name):
     points = np.concatenate([np.linspace(-9.9, 10, 60), [-40, -20, -1e-9, 1e-9, 20, 40]])
     with mp.workdps(60):

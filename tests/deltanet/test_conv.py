@@ -234,3 +234,9 @@ def test_offsets_on_the_device_are_cut_at_the_last_token(backend):
 
 def test_numpy_across_its_blocks_of_rows():
     packed((0, 2, 2, 290), 301, 1000, F32, taps=8, history=9).check(NumPy())
+
+
+def test_backward_takes_return_history_as_forward_does():
+    x, weight = np.arange(1.0, 5).reshape(1, 4, 1), np.array([[1.0, 10, 100]])
+    grads = ca.causal_conv1d.backward(np.ones_like(x), x, weight, activation=None, return_history=True)
+    assert grads.x.ravel().tolist() == [111, 111, 110, 100]

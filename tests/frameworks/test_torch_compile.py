@@ -219,3 +219,23 @@ FIRST_USE = """
 def test_as_the_first_use_in_a_process(device, imports):
     """Eager calls fill caches, which must neither be needed for a trace nor make it stale."""
     assert processes.finish(processes.start(FIRST_USE.format(imports=f"import {imports}"), DEVICE=device)) == "1"
+
+
+def test_a_numpy_scalar_option_runs_outside_the_graph_and_is_never_stale():
+    x = torch.full((1, 2), 20.0)
+
+    def clamped(x, limit):
+        return ca.swiglu(x, limit=limit)
+
+    with pytest.raises(Exception, match="must be a Python number"):
+        torch.compile(clamped, backend="aot_eager", fullgraph=True)(x, np.float64(3))
+    torch.compiler.reset()
+    compiled = torch.compile(clamped, backend="aot_eager")
+    for limit in (np.float64(3), np.float64(5), np.float32(7), np.int64(3)):
+        assert torch.equal(compiled(x, limit), clamped(x, float(limit)))
+
+
+def test_a_list_of_tensors_does_not_lose_their_gradient():
+    scale = torch.ones((), requires_grad=True)
+    with pytest.raises(TypeError, match="silu: row_scale must be"):
+        torch.compile(lambda x: ca.silu(x, row_scale=[scale, scale]), backend="aot_eager")(torch.ones(2, 4))

@@ -117,3 +117,27 @@ def _total(x):
 def test_other_derivatives_raise(device, transformed):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=r"(?i)forward.mode|second|twice"):
         transformed(torch.ones(16, device=device))
+
+
+def test_a_list_of_tensors_does_not_lose_their_gradient(device):
+    x = torch.ones(2, 4, device=device)
+    with pytest.raises(TypeError, match=r"silu: row_scale .* use torch\.stack"):
+        func.grad(lambda s: ca.silu(x * s, row_scale=[s, s]).sum())(torch.ones((), device=device))
+
+
+def test_host_arrays_are_taken_as_in_an_eager_call(device):
+    x = torch.from_numpy(normal((BATCH, 2, 4))).to(device)
+    expected = ca.silu(x, bias=[0, 1, 2, 3])
+    assert torch.equal(func.vmap(lambda a: ca.silu(a, bias=np.arange(4)))(x), expected)
+    with pytest.raises(TypeError, match="silu: bias must be"):
+        func.vmap(lambda a: ca.silu(a, bias={}))(x)
+
+
+def test_grads_and_quantized_pass_through_vmap(device):
+    x, format = torch.from_numpy(normal((BATCH, 2, 64))).to(device), ca.FP8(block=32, pow2=True)
+    grads = func.vmap(lambda a: ca.silu.backward(a, a))(x)
+    assert torch.equal(grads.x, ca.silu.backward(x, x).x)
+    assert grads.bias is None
+    quantized = func.vmap(lambda a: ca.silu.quantize(a, format=format))(x)
+    assert quantized.format == format
+    assert torch.equal(func.vmap(ca.Quantized.dequantize)(quantized), ca.silu.quantize(x, format=format).dequantize())

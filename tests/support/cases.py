@@ -38,12 +38,12 @@ GATED_NAMES = {
     "squared_relu": "squared_reglu",
     "sigmoid": "glu",
 }
-_UNNAMED = ("tanh", "softplus", "mish", "identity")
+_UNNAMED = [name for name in FUNCTIONS if name not in (*GATED_NAMES, "situ")]
 
-UNARY = {name: Subject(getattr(ca, name), FUNCTIONS[name], False) for name in (*GATED_NAMES, *_UNNAMED)}
+UNARY = {name: Subject(ca.get(name), FUNCTIONS[name], False) for name in (*GATED_NAMES, *_UNNAMED)}
 GATED = {
     **{gated: Subject(getattr(ca, gated), FUNCTIONS[name], True) for name, gated in GATED_NAMES.items()},
-    **{f"{name}.gated": Subject(getattr(ca, name).gated(), FUNCTIONS[name], True) for name in _UNNAMED},
+    **{f"{name}.gated": Subject(ca.get(name).gated(), FUNCTIONS[name], True) for name in _UNNAMED},
     "swiglu_oai": Subject(ca.swiglu_oai, FUNCTIONS["quick_gelu"], True, {"limit": 7.0, "offset": 1.0}),
     "situ_glu": Subject(ca.situ_glu, FUNCTIONS["situ"], True, {"up_cap": 25.0}),
 }

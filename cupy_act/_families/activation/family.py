@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from ..._core.arrays import Spec, Specs, Views
-from ..._core.dtypes import FLOATS, Array, name_of
+from ..._core.dtypes import FLOATS, NUMPY, Array, name_of
 from ..._core.family import Family
 from ..._core.plan import Plan, Target
 from ..gradients import Backward, Forward
@@ -44,7 +44,10 @@ class ActivationBackward(Formula, Backward):
     differentiable = ("x", "up", "bias", "up_bias", "row_scale")
 
     def takes_integers(self, name: str, dtype: str) -> bool:
-        return super().takes_integers(name, dtype) or bool(self.save_input and name in ("x", "up") and dtype == "uint8")
+        return super().takes_integers(name, dtype) or (name in ("x", "up") and self._is_code(dtype))
+
+    def _is_code(self, dtype: str) -> bool:
+        return dtype == SAVED_DTYPE or (dtype == "uint8" and self.save_input is not None)
 
     def outputs(self, inputs: Specs) -> dict[str, Spec]:
         """An x that was saved as FP8 has the gradient, and the y, of the x that it stands for."""
@@ -60,8 +63,10 @@ class ActivationBackward(Formula, Backward):
         return plan.backward(self._for(views["x"].dtype, views["dy"].dtype), views, kept, target)
 
     def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        host.backward(self._for(name_of(arrays["x"].dtype), name_of(arrays["dy"].dtype)), arrays, kept)
+        saved = [name for name in arrays.keys() & {"x", "up"} if self._is_code(name_of(arrays[name].dtype))]
+        codes = {name: arrays[name].view(NUMPY[SAVED_DTYPE]) for name in saved}
+        host.backward(self._for(name_of(arrays["x"].dtype), name_of(arrays["dy"].dtype)), {**arrays, **codes}, kept)
 
     def _for(self, x_dtype: str, dy_dtype: str) -> "ActivationBackward":
         """FP8 codes of unknown origin stand for values of dy's dtype, in the arithmetic too."""
-        return self if x_dtype in FLOATS else self.replace(x_dtype=self.x_dtype or dy_dtype)
+        return self.replace(x_dtype=self.x_dtype or dy_dtype) if self._is_code(x_dtype) else self

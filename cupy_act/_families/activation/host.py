@@ -257,5 +257,4 @@ class _Backward(Sheets):
 
 
 def backward(formula: Formula, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-    codes = {name: a.view(NUMPY[SAVED_DTYPE]) for name, a in arrays.items() if name in ("x", "up") and a.itemsize == 1}
-    _Backward(formula, {**arrays, **codes}, kept).run_all()
+    _Backward(formula, arrays, kept).run_all()

@@ -11,12 +11,12 @@ from torch.autograd import forward_ad
 
 from ..foreign import run_mixed
 from ..registry import Arrays
-from . import operator, traced
+from . import operator, pytrees, traced
 from .adapter import ADAPTER, device_number
 from .autograd import differentiate, route_of
 from .direct import execute, is_plain, launch, mark_written
 
-__all__ = ["ADAPTER", "lend", "mark_written", "operator", "run"]
+__all__ = ["ADAPTER", "lend", "mark_written", "operator", "pytrees", "run"]
 
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch  # type: ignore[attr-defined,unused-ignore]
 _dispatch_modes, _has_function_mode = _C._len_torch_dispatch_stack, _C._is_torch_function_mode_enabled

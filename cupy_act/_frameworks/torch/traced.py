@@ -5,8 +5,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
+from ..._core.dtypes import name_of
 from ..._core.family import family_of
 from ..registry import Arrays
 from .autograd import route_of
@@ -31,8 +33,11 @@ def _build(build: Callable[..., Any], text: str, keys: tuple[str, ...], *values:
     return build(text, **dict(zip(keys, values, strict=True)))
 
 
-def _fixed(value: Any) -> Any:
+def _fixed(key: str, value: Any) -> Any:
     """Dynamo makes a number symbolic once it has seen it change. An option must be guarded on its value."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        # Dynamo holds it as a tensor. Without fullgraph, this error makes it run the call outside the graph.
+        raise TypeError(f"cupy_act: under torch.compile, {key} must be a Python number; convert it with .item()")
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value
     from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -41,7 +46,7 @@ def _fixed(value: Any) -> Any:
 
 
 def constant(build: Callable[..., Any], text: str, options: Mapping[str, Any]) -> Any:
-    return _build(build, text, tuple(options), *[_fixed(value) for value in options.values()])
+    return _build(build, text, tuple(options), *[_fixed(key, value) for key, value in options.items()])
 
 
 @_at_trace_time
@@ -69,13 +74,36 @@ def _needs_tensor(call: str, name: str) -> str:
     return f"{family_of(call).name}: {name} must be a dense tensor here"
 
 
+@_at_trace_time
+def _takes_integers(call: str, name: str, dtype: torch.dtype) -> bool:
+    return family_of(call).takes_integers(name, name_of(dtype))
+
+
+def _holds_gradient(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any([_holds_gradient(item) for item in value])
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _converted(call: str, name: str, value: Any, device: torch.device) -> torch.Tensor:
+    """A list, a number or a NumPy array, with the dtype that an eager call gives it."""
+    if _holds_gradient(value):  # as_tensor would drop it
+        raise TypeError(_needs_tensor(call, name) + ", not a list of tensors that need a gradient; use torch.stack")
+    slot = _slot(call, name)
+    dtype = torch.float64 if slot == "floats" and isinstance(value, list | tuple | float | int) else None
+    try:
+        tensor = torch.as_tensor(value, dtype=dtype, device="cpu" if slot == "counts" else device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{_needs_tensor(call, name)}: {error}") from error
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+    return tensor.double() if is_integer and not _takes_integers(call, name, tensor.dtype) else tensor
+
+
 def _as_tensor(call: str, name: str, value: Any, x: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         if name == "x" or value is None or isinstance(value, str):
             raise TypeError(_needs_tensor(call, name))
-        slot = _slot(call, name)
-        dtype = torch.float64 if slot == "floats" and isinstance(value, list | tuple | float | int) else None
-        value = torch.as_tensor(value, dtype=dtype, device="cpu" if slot == "counts" else x.device)
+        value = _converted(call, name, value, x.device)
     # Dynamo takes no sparse tensor itself, and bans `layout` inside an autograd function's backward.
     if value.is_nested or (not torch.compiler.is_dynamo_compiling() and value.layout != torch.strided):
         raise TypeError(_needs_tensor(call, name))

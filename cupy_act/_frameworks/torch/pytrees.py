@@ -1,0 +1,56 @@
+"""`Grads` and `Quantized` as pytrees, so that vmap, export and the hooks of DDP and FSDP see their tensors."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils import _pytree
+
+from ..._core.results import CONTAINERS, STATIC_TYPES
+
+Context = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]  # the fields that hold a tensor, and the static ones
+
+
+def _dump(context: Context) -> str:
+    static = {name: [type(value).__name__, dataclasses.asdict(value)] for name, value in context[1]}
+    return json.dumps([context[0], static])
+
+
+def _load(text: str) -> Context:
+    names, static = json.loads(text)
+    return tuple(names), tuple((name, STATIC_TYPES[kind](**fields)) for name, (kind, fields) in static.items())
+
+
+def _register(container: Any) -> None:
+    array_fields = [field.name for field in dataclasses.fields(container) if not field.metadata.get("static")]
+    static_fields = [field.name for field in dataclasses.fields(container) if field.metadata.get("static")]
+
+    def flatten(value: Any) -> tuple[list[Any], Context]:
+        # To torch, None is a leaf, and vmap refuses it.
+        names = tuple([name for name in array_fields if getattr(value, name) is not None])
+        static = tuple([(name, getattr(value, name)) for name in static_fields if getattr(value, name) is not None])
+        return [getattr(value, name) for name in names], (names, static)
+
+    def flatten_with_keys(value: Any) -> tuple[list[tuple[Any, Any]], Context]:
+        leaves, context = flatten(value)
+        return [(_pytree.GetAttrKey(name), leaf) for name, leaf in zip(context[0], leaves, strict=True)], context
+
+    def unflatten(leaves: Iterable[Any], context: Context) -> Any:
+        return container(
+            **{**dict.fromkeys(array_fields), **dict(zip(context[0], leaves, strict=True)), **dict(context[1])}
+        )
+
+    _pytree.register_pytree_node(
+        container,
+        flatten,
+        unflatten,
+        serialized_type_name=f"cupy_act.{container.__name__}",
+        to_dumpable_context=_dump,
+        from_dumpable_context=_load,
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+for _container in CONTAINERS:
+    _register(_container)
