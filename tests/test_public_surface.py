@@ -1,0 +1,154 @@
+"""Released names and signatures. A line may be added here, but none may change or go.
+
+The signatures of the drop-in functions are pinned in compat/test_signatures.py, and saved files in test_stored.py.
+"""
+
+import dataclasses
+import importlib
+import inspect
+import pickle
+import pkgutil
+
+import pytest
+import torch
+
+import cupy_act as ca
+import cupy_act.nn
+
+ROWS = "row_scale=None, row_mask=None, group_sizes=None, row_counts=None"
+ARRAYS = f"bias=None, up_bias=None, {ROWS}"
+GRADIENTS = "wrt=None, return_output=False, out=None"
+COMMON = "out_dtype=None, padding='zero', save_input=None"
+CLAMP = "limit=None, clamp_at='after_bias', offset=0.0, "
+SILU = "activation=<cupy_act.silu(alpha=1.0)>"
+
+UNARY = {
+    "silu": "alpha=1.0, ",
+    "quick_gelu": "alpha=1.702, ",
+    **dict.fromkeys(
+        ["gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "tanh", "softplus", "mish", "identity"], ""
+    ),
+}
+GATED = {
+    "swiglu": f"alpha=1.0, {CLAMP}",
+    "quick_geglu": f"alpha=1.702, {CLAMP}",
+    "swiglu_oai": "alpha=1.702, limit=7.0, clamp_at='after_bias', offset=1.0, ",
+    "situ_glu": f"gate_cap=4.0, up_cap=25.0, {CLAMP}",
+    **dict.fromkeys(["geglu", "geglu_tanh", "reglu", "squared_reglu", "glu"], CLAMP),
+}
+LAYERS = {  # the arguments of both directions, and what each adds
+    "causal_conv1d": (
+        f"x, weight, bias=None, *, {SILU}, cu_seqlens=None, history=None, ",
+        "history_out=None, return_history=False, ",
+        "return_history=False, ",
+    ),
+    "l2_norm": ("x, *, eps=1e-06, ", "", ""),
+    "decay_gate": ("x, a_log, dt_bias=None, *, ", "", ""),
+    "gated_rms_norm": (f"x, gate, weight=None, *, {SILU}, eps=1e-06, weight_offset=0.0, ", "", ""),
+}
+GRADS = ["x", "up", "bias", "up_bias", "row_scale", "weight", "history", "gate", "a_log", "dt_bias", "y"]
+MATH = {
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf"], "x, /"),
+    **dict.fromkeys(["sigmoid", "softplus", "relu", "abs"], "x, /"),
+    **{"minimum": "a, b, /", "maximum": "a, b, /", "where": "condition, a, b, /"},
+}
+SIGNATURES = {
+    **{name: f"x, *, bias=None, {ROWS}, out=None, {own}{COMMON}" for name, own in UNARY.items()},
+    **{
+        name: f"x, up=None, *, {ARRAYS}, out=None, {own}interleave=None, gate_first=True, {COMMON}"
+        for name, own in GATED.items()
+    },
+    **{name: f"{shared}{own}out=None" for name, (shared, own, _) in LAYERS.items()},
+    **{f"{name}.backward": f"dy, {shared}{own}{GRADIENTS}" for name, (shared, _, own) in LAYERS.items()},
+    **{f"math.{name}": arguments for name, arguments in MATH.items()},
+    "Op.__call__": f"self, x, up=None, *, {ARRAYS}, out=None, **options",
+    "Op.backward": f"self, dy, x, up=None, *, {ARRAYS}, {GRADIENTS}, **options",
+    "Op.quantize": f"self, x, up=None, *, format, quant_scale=None, {ARRAYS}, out=None, **options",
+    "Op.with_options": "self, **options",
+    "Op.gated": "self",
+    "Op.plot": "self, low=-5.0, high=5.0, *, ax=None",
+    "Op.cuda_source": "self",
+    "get": "name",
+    "define": "name, function, /, **parameters",
+    "FP8": "dtype='e4m3', block=128, pow2=False, amax_floor=1e-10, scale_layout='row_major'",
+    "MXFP8": "dtype='e4m3', scale_layout='row_major'",
+    "Grads": "*, " + ", ".join(f"{name}=None" for name in GRADS),
+    "Quantized": "data, scale, *, amax=None, format=None",
+    "Quantized.dequantize": "self",
+    "nn.Activation": "op, **options",
+    "nn.Activation.forward": "self, x, up=None, **arrays",
+    "nn.GroupedMLP": (
+        "num_experts, hidden_size, intermediate_size, *, activation=<cupy_act.swiglu(alpha=1.0)>, bias=False, "
+        "packed=True, recompute=False, device=None, dtype=None"
+    ),
+    "nn.GroupedMLP.forward": "self, x, group_sizes, probs=None",
+}
+NAMES = {
+    "": [*UNARY, *GATED, *LAYERS, "FP8", "MXFP8", "Grads", "Op", "Quantized", "define", "get"],
+    ".math": list(MATH),
+    ".nn": ["Activation", "GroupedMLP"],
+    ".compat": ["megatron", "primus", "transformer_engine"],
+}
+SUBMODULES = {"compat", "math", "nn"}
+
+# Exported programs hold these.
+SCHEMAS = [
+    "call(str call, str names, Tensor[] tensors) -> Tensor[]",
+    "groups(Tensor group_sizes, SymInt rows, Device device) -> (Tensor, Tensor)",
+    "grouped_linear(Tensor x, Tensor weight, Tensor ends, *, bool zero_padding) -> Tensor",
+    "grouped_affine(Tensor x, Tensor weight, Tensor bias, Tensor? scale, Tensor sizes, Tensor ends) -> Tensor",
+    "grouped_weight_gradient(Tensor dy, Tensor x, Tensor ends) -> Tensor",
+]
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("suffix", NAMES)
+def test_names(suffix):
+    assert sorted(importlib.import_module(f"cupy_act{suffix}").__all__) == sorted(NAMES[suffix])
+
+
+@pytest.mark.parametrize("suffix", [*NAMES, *(f".compat.{name}" for name in NAMES[".compat"])])
+def test_a_module_shows_nothing_else(suffix):
+    module = importlib.import_module(f"cupy_act{suffix}")
+    assert public(module) - (set() if suffix else SUBMODULES) == set(module.__all__)
+
+
+def test_public_submodules():
+    found = {module.name for module in pkgutil.iter_modules(ca.__path__) if not module.name.startswith("_")}
+    assert found - {"cuda_src"} == SUBMODULES  # an installed package holds the kernel sources too
+
+
+def test_attributes():
+    methods = {"backward", "quantize", "with_options", "gated", "plot", "cuda_source"}
+    assert public(ca.swiglu) == {"name", "is_gated", *methods}
+    for name in LAYERS:
+        assert public(getattr(ca, name)) == {"name", "backward"}
+    assert public(ca.Grads()) == set(GRADS)
+    assert public(ca.Quantized(None, None)) == {"data", "scale", "amax", "format", "dequantize"}
+    for format in (ca.FP8(), ca.MXFP8()):
+        assert public(format) == {field.name for field in dataclasses.fields(format)}
+
+
+@pytest.mark.parametrize("path", SIGNATURES)
+def test_signature(path):
+    thing = ca
+    for name in path.split("."):
+        thing = getattr(thing, name)
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(thing).parameters.values()]
+    assert str(inspect.Signature(parameters)) == f"({SIGNATURES[path]})"
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.partition("(")[0])
+def test_operator_schema(schema):
+    assert str(getattr(torch.ops.cupy_act, schema.partition("(")[0]).default._schema) == f"cupy_act::{schema}"
+
+
+def test_pickles_name_no_private_module():
+    things = [getattr(module, name) for module in (ca, ca.nn, ca.math) for name in module.__all__]
+    things += [ca.define("cube", lambda x: x**3), ca.FP8(), ca.MXFP8(), ca.Grads(), ca.Quantized(0, 0, format=ca.FP8())]
+    things += [ca.silu.backward, ca.l2_norm.backward, ca.nn.Activation("silu"), ca.nn.GroupedMLP(2, 4, 4)]
+    for thing in things:
+        assert b"cupy_act._" not in pickle.dumps(thing), thing

@@ -1,0 +1,122 @@
+"""What users have saved must always load, and give the same values. Never write the files of data/stored again."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cupy_act as ca
+from cupy_act._core.family import _KINDS
+from cupy_act.nn import GroupedMLP
+from tests.frameworks.torch_support import Recorder
+from tests.support import processes
+
+STORED = Path(__file__).parent / "data" / "stored"
+GPT_OSS = ca.swiglu_oai.with_options(interleave=1, limit=1.5)
+STAR = ca.define("star_relu", lambda x, s, b: s * ca.math.relu(x) ** 2 + b, s=0.8944, b=-0.4472)
+
+
+def ramp(*shape):
+    """Values that no version of a random generator changes."""
+    return 3 * torch.sin(1.7 * torch.arange(np.prod(shape), dtype=torch.float64)).reshape(shape)
+
+
+def gpt_oss(h):
+    gate, up = h[..., ::2].clamp(max=1.5), h[..., 1::2].clamp(-1.5, 1.5)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+def unpickled(name):
+    return pickle.loads((STORED / name).read_bytes())
+
+
+def test_pickled_ops():
+    stored, x = unpickled("objects.pickle"), ramp(3, 8)
+    assert (stored["built_in"], stored["defined"]) == (GPT_OSS, STAR.with_options(s=2).gated())
+    torch.testing.assert_close(stored["built_in"](x), gpt_oss(x))
+    torch.testing.assert_close(stored["defined"](x, x), (2 * F.relu(x) ** 2 - 0.4472) * x)
+    assert stored["layers"] == [ca.causal_conv1d, ca.l2_norm, ca.decay_gate, ca.gated_rms_norm]
+    torch.testing.assert_close(stored["layers"][1](x, eps=0), F.normalize(x, dim=-1))
+
+
+def test_pickled_formats_and_results():
+    stored = unpickled("objects.pickle")
+    assert stored["formats"] == [ca.FP8("e5m2", 64, True, 1e-4, "column_major"), ca.MXFP8("e5m2", "swizzled")]
+    assert stored["quantized"].dequantize().tolist() == [[1, -2, 0.5, 288]]
+    assert (stored["grads"].x, stored["grads"].bias) == (1.5, None)
+
+
+def check_experts(layer, weights):
+    x, probs, expert = ramp(5, 4), ramp(5), [0, 0, 2, 2, 2]
+    first, first_bias, down, down_bias = (
+        weights[name][expert] for name in ("gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias")
+    )
+    hidden = gpt_oss(torch.einsum("roi,ri->ro", first, x) + first_bias)
+    expected = probs[:, None] * (torch.einsum("roi,ri->ro", down, hidden) + down_bias)
+    torch.testing.assert_close(layer(x, [2, 0, 3], probs), expected)
+
+
+def test_state_dict():
+    weights = torch.load(STORED / "grouped_mlp_state.pt")
+    layer = GroupedMLP(3, 4, 6, activation=GPT_OSS, bias=True, dtype=torch.float64)
+    layer.load_state_dict(weights)
+    check_experts(layer, weights)
+
+
+def test_pickled_modules():
+    activation, layer = torch.load(STORED / "modules.pt", weights_only=False)
+    torch.testing.assert_close(activation(ramp(3, 8)), gpt_oss(ramp(3, 8)))
+    check_experts(layer, torch.load(STORED / "grouped_mlp_state.pt"))
+
+
+def every_call():
+    """Each kind of call, with each of its fields set somewhere."""
+    x, row, probs, sizes = ramp(2, 4, 64).float(), ramp(64).float(), ramp(2, 4).float(), torch.tensor([3, 4])
+    half, weight = x[..., :32], ramp(64, 3).float()
+    options = {"limit": 2, "clamp_at": "before_bias", "offset": 0.5, "interleave": 2, "gate_first": False}
+    ca.situ_glu(x, bias=row, row_scale=0.5, group_sizes=sizes, out_dtype="float64", **options)
+    ca.silu(x, row_counts=sizes, out=torch.ones_like(x), padding="keep")
+    GPT_OSS.backward(half, x, bias=row, row_scale=probs, wrt=("bias", "row_scale"), return_output=True)
+    ca.swiglu(x.clone().requires_grad_(), save_input="e4m3").backward(half)
+    STAR.gated().backward(x, x, x, s=2)
+    ca.swiglu.quantize(x, format=ca.FP8("e5m2", 32, True, 1e-4, "column_major")).dequantize()
+    ca.gelu.quantize(x[0], format=ca.MXFP8(scale_layout="swizzled")).dequantize()
+    ca.relu.quantize(x, format=ca.FP8(block="tensor"), quant_scale=0.25).dequantize()
+    ca.causal_conv1d(x, weight, row, return_history=True)
+    ca.causal_conv1d.backward(x[:1], x[:1], weight, cu_seqlens=torch.tensor([0, 1, 4]), activation=STAR)
+    ca.l2_norm(x, eps=0.5)
+    ca.gated_rms_norm.backward(x, x, x.flip(0), row, activation=ca.quick_gelu, weight_offset=1)
+    ca.decay_gate(x, row[:4], row)
+    ca.decay_gate.backward(x, x, row[:4], row, wrt=("a_log",))
+
+
+def test_call_texts():
+    """calls.json has the text and the names that an exported program holds for each call above, in order."""
+    stored = json.loads((STORED / "calls.json").read_text())
+    assert {json.loads(text)["kind"] for text, _ in stored} == _KINDS.keys(), "append a call of the new family"
+    with Recorder() as recorder:
+        every_call()
+    for (text, names), (_, (_, names_now, tensors), expected) in zip(stored, recorder.calls, strict=True):
+        by_name = dict(zip(names_now.split(","), tensors, strict=True))
+        with torch.no_grad():
+            results = torch.ops.cupy_act.call(text, names, [by_name[name] for name in names.split(",")])
+        for got, now in zip(results, expected, strict=True):
+            assert (got.dtype, got.stride()) == (now.dtype, now.stride()), text
+            assert torch.equal(got.double(), now.double()), text
+
+
+@pytest.mark.parametrize("imports", ["import torch, cupy_act", "import cupy_act.nn, torch"])
+def test_exported_program_in_a_new_process(imports):
+    """It returns swiglu(x, limit=10), its Grads under dy = 1 and its Quantized, for any number of rows."""
+    code = f"""
+        program = torch.export.load({str(STORED / "program.pt2")!r}).module()
+        y, grads, quantized = program(torch.tensor([[1.0, 2.0], [20.0, 20.0], [0.0, 0.0]]))
+        assert quantized.format == cupy_act.FP8(block="row")
+        print(*y[:2, 0].tolist(), *grads.x[0].tolist(), quantized.dequantize()[1].item())
+    """
+    printed = [float(word) for word in processes.finish(processes.start(imports, code)).split()]
+    assert printed == pytest.approx([1.46212, 99.9955, 1.85534, 0.73106, 99.9955], rel=1e-5)
