@@ -29,7 +29,7 @@ def edited(header, old, new):
 MATRIX, REDUCE, BACKWARD = "common/matrix.cuh", "common/reduce.cuh", "kernels/activation_backward.cuh"
 WRONG = "Not equal to tolerance"
 FAULTS = {
-    "misaligned vector": (MATRIX, "return base + bytes;", "return base + bytes + 4 * (Access > 1);", "misaligned"),
+    "misaligned vector": (MATRIX, "return at;", "return at + 4 * (Access > 1);", "misaligned"),
     "vector past a row's end": (MATRIX, "Chunk * Chunk) < width", "Chunk * Chunk) <= width", "read out of bounds"),
     "write past the last row": (BACKWARD, "P::has_padding && row < work.tile.band.end", "true", "write out of bounds"),
     "no barrier in a row's sum": (REDUCE, "= value;\n    block_barrier();", "= value;", WRONG),

@@ -2,6 +2,17 @@
 #pragma once
 #include "common/base.cuh"
 
+// A request for more threads than a multiprocessor holds would be ignored altogether.
+#if __CUDA_ARCH__ == 750
+#define MOST_RESIDENT 1024
+#elif __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+#define MOST_RESIDENT 2048
+#else
+#define MOST_RESIDENT 1536
+#endif
+#define LAUNCH_BOUNDS(threads, blocks) \
+  __launch_bounds__(threads, threads * blocks > MOST_RESIDENT ? MOST_RESIDENT / threads : blocks)
+
 // Volatile keeps loads ahead of stores, which working in place relies on.
 template <int Bytes> DEVICE Bits<Bytes> load_bits(const char* from) {
   Bits<Bytes> bits;
@@ -39,6 +50,12 @@ DEVICE void block_barrier() { __syncthreads(); }
 
 // All 32 lanes of the warp must take part.
 template <class T> DEVICE T exchange_lanes(T value, int lane_xor) { return __shfl_xor_sync(~0u, value, lane_xor); }
+
+// One instruction, where the compiler would widen both numbers first and take five.
+DEVICE char* stepped(char* address, i32 steps, i32 stride) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(steps), "r"(stride));
+  return address;
+}
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE u32 float_bits(float value) { return __float_as_uint(value); }

@@ -10,8 +10,11 @@ template <class Index, int Chunk, int Chunks, int Step, bool Ragged> struct Lane
   static constexpr bool ragged = Ragged;
   Index first, width;
 
-  DEVICE Index column(int i) const { return first + (i / Chunk * Step + i % Chunk); }
-  DEVICE bool has(int i) const { return column(Ragged ? i : i / Chunk * Chunk) < width; }
+  static DEVICE int distance(int i) { return i / Chunk * Step + i % Chunk; }
+  DEVICE Index column(int i) const { return first + distance(i); }
+  DEVICE bool has(int i) const { return distance(Ragged ? i : i / Chunk * Chunk) < width - first; }
+  // The same for the thread and its neighbours, so that a warp does not run both ways.
+  DEVICE bool strip_is_whole() const { return Chunks * Step <= width - first + first % Step; }
   // The same columns in a row that has N values for each.
   template <int N> DEVICE Lane<Index, N * Chunk, Chunks, N * Step, Ragged> times() const { return {N * first, N * width}; }
 };
@@ -27,15 +30,15 @@ struct SameColumn {
   template <class Index> DEVICE Index operator()(Index column) const { return column; }
 };
 
-// Access is the number of elements that one aligned instruction moves. Strides are in bytes.
-template <class T, int Rank, int Access, bool Strided> struct Matrix {
+// Access is the number of elements that one aligned instruction moves. Strides are in bytes, and fit a Stride.
+template <class T, int Rank, int Access, bool Strided, class Stride> struct Matrix {
   char* base;
   i64 offset, row_stride[Rank], column_stride;
 
-  template <class Index> DEVICE char* start(const Row<Index, Rank>& row) const {
-    i64 bytes = offset;
-    UNROLL for (int axis = 0; axis < Rank; ++axis) bytes += widen(row.at[axis]) * row_stride[axis];
-    return base + bytes;
+  template <class Index> DEVICE char* start(const Row<Index, Rank>& row, i64 column_bytes = 0) const {
+    char* at = base + offset + column_bytes;  // the same for every row, so a loop computes it once
+    UNROLL for (int axis = 0; axis < Rank; ++axis) at = stepped(at, row.at[axis], Stride(row_stride[axis]));
+    return at;
   }
 
   // For arrays with one value per row.
@@ -45,46 +48,46 @@ template <class T, int Rank, int Access, bool Strided> struct Matrix {
   // Columns past the end of the row hold any value.
   template <class L, class R, class Map = SameColumn>
   DEVICE Loaded<T, L::size, Access> load(const L& lane, const R& row, const Map& map = {}) const {
+    constexpr int size = sizeof(T);
     Loaded<T, L::size, Access> loaded;
-    const char* row_start = start(row);
-    UNROLL for (int i = 0; i < L::size; i += Access) {
-      const char* from = address(row_start, lane, i, map);
-      if (lane.has(i + Access - 1)) {
-        loaded.part[i / Access] = load_bits<Access * sizeof(T)>(from);
-      } else if constexpr (L::ragged) {
-        loaded.part[i / Access] = {};
-        UNROLL for (int j = 0; j < Access - 1; ++j) {
-          if (!lane.has(i + j)) continue;
-          constexpr int size = sizeof(T);
-          Bits<size> one = load_bits<size>(from + j * size);
-          UNROLL for (int w = 0; w < (size + 3) / 4; ++w)
-            loaded.part[i / Access].word[j * size / 4 + w] |= one.word[w] << j * size % 4 * 8;
-        }
-      }
-    }
+    auto whole = [&](int i, const char* from) { loaded.part[i / Access] = load_bits<Access * size>(from); };
+    auto single = [&](int i, const char* from) {
+      if (i % Access == 0) loaded.part[i / Access] = {};
+      Bits<size> one = load_bits<size>(from);
+      UNROLL for (int w = 0; w < (size + 3) / 4; ++w)
+        loaded.part[i / Access].word[i % Access * size / 4 + w] |= one.word[w] << i % Access * size % 4 * 8;
+    };
+    visit(lane, row, map, whole, single);
     return loaded;
   }
 
   template <class L, class R, class Math, class Map = SameColumn>
   DEVICE void store(const L& lane, const R& row, const Math* values, const Map& map = {}) const {
-    char* row_start = start(row);
-    UNROLL for (int i = 0; i < L::size; i += Access) {
-      char* to = address(row_start, lane, i, map);
-      if (lane.has(i + Access - 1)) {
-        store_bits(to, encode<T, Access>(values + i));
-      } else if constexpr (L::ragged) {
-        UNROLL for (int j = 0; j < Access - 1; ++j)
-          if (lane.has(i + j)) store_value<T>(to + j * sizeof(T), values[i + j]);
-      }
-    }
+    auto whole = [&](int i, char* to) { store_bits(to, encode<T, Access>(values + i)); };
+    visit(lane, row, map, whole, [&](int i, char* to) { store_value<T>(to, values[i]); });
   }
 
-  // Written so that without a map, all of a thread's accesses are constant offsets from one pointer.
-  template <class Byte, class L, class Map>
-  DEVICE Byte* address(Byte* row_start, const L& lane, int i, const Map& map) const {
+  // Calls whole(i, address) for each full access within the row, and single(i, address) for each element of its tail.
+  template <class L, class R, class Map, class Whole, class Single>
+  DEVICE void visit(const L& lane, const R& row, const Map& map, Whole whole, Single single) const {
     i64 stride = Strided ? column_stride : i64(sizeof(T));
-    if constexpr (same<Map, SameColumn>) return row_start + lane.first * stride + (lane.column(i) - lane.first) * stride;
-    else return row_start + map(lane.column(i - i % L::chunk)) * stride + i % L::chunk * stride;
+    char* first = start(row, same<Map, SameColumn> ? lane.first * stride : 0);
+    auto address = [&](int i) {
+      if constexpr (same<Map, SameColumn>) return first + L::distance(i) * stride;  // constant offsets
+      else return first + (map(lane.column(i - i % L::chunk)) + i % L::chunk) * stride;
+    };
+    if (L::size / Access > 2 && lane.strip_is_whole()) {  // many small accesses are spared a test each
+      UNROLL for (int i = 0; i < L::size; i += Access) whole(i, address(i));
+      return;
+    }
+    UNROLL for (int i = 0; i < L::size; i += Access) {
+      if (lane.has(i + Access - 1)) {
+        whole(i, address(i));
+      } else if constexpr (L::ragged) {
+        UNROLL for (int j = i; j < i + Access - 1; ++j)
+          if (lane.has(j)) single(j, address(j));
+      }
+    }
   }
 };
 

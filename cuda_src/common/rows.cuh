@@ -11,9 +11,9 @@ struct Divisor {
   DEVICE i64 divide(i64 n) const { return n / value; }
 };
 
-// Indices are never negative, and saying so halves the cost of multiplying one by a 64-bit stride.
-DEVICE i64 widen(i32 index) { return u32(index); }
-DEVICE i64 widen(i64 index) { return index; }
+template <class Index, class Stride> DEVICE char* stepped(char* address, Index steps, Stride stride) {
+  return address + i64(steps) * stride;
+}
 
 template <class Index, int Rank = 1> struct Row {
   Index at[Rank];

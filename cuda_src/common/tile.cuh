@@ -29,6 +29,16 @@ template <class P> struct Tile {
     Index down = Index(threadIdx.y), step = Index(blockDim.y);
     if constexpr (!P::loops) {
       use(band.begin + down, fetch(band.begin + down));
+    } else if constexpr (P::lookahead == 2) {  // unrolled, since copying a row that is in flight would wait for it
+      auto even = fetch(band.begin + down), odd = fetch(band.begin + down + step);
+      for (Index top = band.begin; top < band.end; top += 2 * step) {
+        auto current = even;
+        even = fetch(top + down + 2 * step);
+        use(top + down, current);
+        current = odd;
+        odd = fetch(top + down + 3 * step);
+        use(top + down + step, current);
+      }
     } else {
       auto next = fetch(band.begin + down);
       for (Index top = band.begin; top < band.end; top += step) {

@@ -42,16 +42,21 @@ template <class P> struct Backward {
     if constexpr (!P::keep_y) p.y.store(tile.lane, in.where, zeros);
   }
 
+  // A band of padding is spared the barriers.
+  DEVICE Math sum_over_row(Math part) const {
+    return P::has_padding && tile.band.begin >= tile.band.live_end ? 0 : reduce_row<P>(part);
+  }
+
   DEVICE void finish_dscale(Index row, const RowInputs<P>& in, Math dscale) {
     if constexpr (P::has_dscale_of_block) {
       scale_total[0] += dscale;
     } else if constexpr (P::has_dscale_of_tile) {
-      dscale = reduce_row<P>(dscale);
+      dscale = sum_over_row(dscale);
       if (threadIdx.x != 0 || row >= tile.band.end) return;
       p.dscale_of_tile.store(Row<Index, 2>{tile.number, row}, dscale);
       if (tile.number == 0) p.row_is_live.store(Row<Index>{row}, in.is_live);
     } else if constexpr (P::has_dscale) {
-      dscale = reduce_row<P>(dscale);
+      dscale = sum_over_row(dscale);
       if (threadIdx.x == 0 && (in.is_live || (row < tile.band.end && !P::keep_dscale))) p.dscale.store(in.where, dscale);
     }
   }

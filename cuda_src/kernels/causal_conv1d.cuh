@@ -109,6 +109,16 @@ template <class P> struct Convolution {
     }
   }
 
+  // Starts the windows with the K - 1 rows of `array` before `next`, all in flight before the first is needed.
+  template <class Array> DEVICE void open_windows(const Array& array, Where next) {
+    decltype(array.load(lane, next)) rows[taps];
+    UNROLL for (int k = 1; k < taps; ++k) rows[k] = array.load(lane, Where{next.at[0], next.at[1] - taps + k});
+    UNROLL for (int k = 1; k < taps; ++k) {
+      unpack(rows[k], window[k]);
+      unpack(Absent::Zero(), dz[k]);
+    }
+  }
+
   DEVICE void run(const Piece<Index>& piece) {
     if (piece.is_padding) {
       Math zeros[size] = {};
@@ -121,10 +131,8 @@ template <class P> struct Convolution {
     if (piece.begin >= piece.end && !piece.is_first()) return;
     Index last = piece.end + overrun, loads_end = lesser(last, piece.stop);
     Batch next = fetch(piece, piece.begin, loads_end);
-    UNROLL for (int k = 1; k < taps; ++k) {
-      read(piece, piece.begin - taps + k, window[k]);
-      UNROLL for (int i = 0; i < size; ++i) dz[k][i] = 0;
-    }
+    if (piece.is_first()) open_windows(p.history, in_history(piece, piece.start));
+    else open_windows(p.x, Where{piece.batch, piece.begin});
     for (Index first = piece.begin; first < last; first += batch) {
       Batch current = next;
       next = fetch(piece, first + batch, loads_end);
@@ -139,8 +147,10 @@ template <class P> DEVICE void causal_conv1d(const P& p) {
   Tile<P> tile(p);
   Convolution<P> work(p, tile);
   Index end = lesser(tile.band.begin + Index(p.bands.height), Index(p.piece_count));
-  for (Index number = tile.band.begin + Index(threadIdx.y); number < end; number += Index(blockDim.y))
-    work.run(p.pieces.find(number));
+  if (tile.lane.has(0)) {
+    for (Index number = tile.band.begin + Index(threadIdx.y); number < end; number += Index(blockDim.y))
+      work.run(p.pieces.find(number));
+  }
   store_column_sums(p.dweight_of_band, tile.lane.template times<P::taps>(), tile.band_number, work.weight_sums);
   store_column_sums(p.dbias_of_band, tile.lane, tile.band_number, work.bias_sums);
 }

@@ -13,8 +13,8 @@ struct EvenTerms {
 // One result. Its element segment * columns + column is the sum of partials[term, column] over the segment's terms.
 // `depth` threads share an element. Terms is EvenTerms or GroupBands. Filter, unless Absent, has a flag for each
 // element, and those without it are left as they are.
-template <class Math, class Terms, class Shape, class Result, class Filter> struct Sum {
-  Matrix<Math, 2, 1, false> partials;
+template <class Math, class Partials, class Terms, class Shape, class Result, class Filter> struct Sum {
+  Partials partials;
   Divisor columns;
   i64 elements, log2_depth, first_block, end_block;
   Terms terms;

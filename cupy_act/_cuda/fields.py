@@ -98,7 +98,8 @@ def matrix(view: View | None, chunk: int = 1) -> Field:
     if view is None:
         return ABSENT
     strided = literal(view.strides[-1] != view.itemsize)
-    type = f"Matrix<{C_TYPES[view.dtype]}, {len(view.shape) - 1}, {widest_access(view, chunk)}, {strided}>"
+    stride = "i32" if max(map(abs, view.strides)) < 2**31 else "i64"
+    type = f"Matrix<{C_TYPES[view.dtype]}, {len(view.shape) - 1}, {widest_access(view, chunk)}, {strided}, {stride}>"
     return Field(type, (view.name, struct.pack(f"{len(view.strides) + 1}q", view.offset, *view.strides)))
 
 

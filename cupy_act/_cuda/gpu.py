@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ from .._core.plan import Kernel, Target
 from .source import COMPILE_OPTIONS, entry_name, source_of
 
 _OLDEST_ARCHITECTURE = 75
+_HARMLESS_SPILL_BYTES = 16
 _INSTALL = 'install cupy_act with the extra for your driver: pip install ".[cuda12]" or ".[cuda13]" in its checkout'
 _CACHE = "cupy_act: CuPy cannot write its kernel cache ({}); set CUPY_CACHE_DIR to a writable folder"
 
@@ -37,6 +39,10 @@ def import_cupy() -> Any:
     return cupy
 
 
+def _refuse_forked() -> int:
+    raise RuntimeError('cupy_act: a process forked after CUDA was used cannot use the GPU; start workers with "spawn"')
+
+
 class Gpu:
     target = Target()
 
@@ -56,6 +62,12 @@ class Gpu:
         architecture = int(cupy.cuda.Device(number).compute_capability)
         if architecture < _OLDEST_ARCHITECTURE:
             raise RuntimeError(f"cupy_act needs a GPU of sm_{_OLDEST_ARCHITECTURE} or later, got sm_{architecture}")
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._disown)
+
+    def _disown(self) -> None:
+        """CUDA does not survive a fork, nor does a thread that was compiling. Every call asks for the context first."""
+        self._lock, self.current_context = threading.Lock(), _refuse_forked
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -83,7 +95,7 @@ class Gpu:
         function = self._build(kernel)
         threads, blocks = kernel.launch_bounds
         # Plans ask for high occupancy. Where that spills registers, less of it is much faster.
-        while blocks > 1 and (spilled := self._local_bytes(function)):
+        while blocks > 1 and (spilled := self._local_bytes(function)) > _HARMLESS_SPILL_BYTES:
             blocks = blocks * 3 // 4
             roomier = self._build(kernel._replace(launch_bounds=(threads, blocks)))
             if self._local_bytes(roomier) >= spilled:

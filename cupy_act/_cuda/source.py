@@ -24,12 +24,7 @@ struct Params {{
 }};
 static_assert(sizeof(Params) == {size}, "the host packs another layout");
 
-#if __CUDA_ARCH__ == 750  // Turing holds 1024 threads and 16 blocks, and a larger request is ignored with a warning
-#define BLOCKS {turing_blocks}
-#else
-#define BLOCKS {blocks}
-#endif
-extern "C" __global__ void __launch_bounds__({threads}, BLOCKS) {entry}(const Params p) {{ {name}(p); }}
+extern "C" __global__ void LAUNCH_BOUNDS({threads}, {blocks}) {entry}(const Params p) {{ {name}(p); }}
 """
 
 
@@ -59,6 +54,5 @@ def source_of(kernel: Kernel, read: Callable[[str], str] = read_header) -> str:
         return _INCLUDE.sub(paste, read(include[1]).replace("#pragma once\n", ""))
 
     threads, blocks = kernel.launch_bounds
-    bounds = {"threads": threads, "blocks": blocks, "turing_blocks": min(blocks, 1024 // threads, 16)}
-    entry = _ENTRY.format(**kernel._asdict(), **bounds, entry=entry_name(kernel))
+    entry = _ENTRY.format(**kernel._asdict(), threads=threads, blocks=blocks, entry=entry_name(kernel))
     return _INCLUDE.sub(paste, entry)

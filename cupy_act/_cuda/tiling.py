@@ -13,7 +13,7 @@ from .fields import Field
 WARP = 32
 MAX_THREADS = 1024
 BLOCK_THREADS = 256
-ROW_BLOCK_THREADS = 128  # smaller where a block waits at a barrier for its slowest load
+SMALL_BLOCK_THREADS = 128  # where a block waits at a barrier, or lives long
 SUMMING_TURNS = 16  # rows per thread that make the cost of adding up a band's columns small
 SUMMING_LANES = 32
 
@@ -62,7 +62,7 @@ class Columns(NamedTuple):
         chunks = max(per_thread // chunk, 1)
         if chunks == 1:
             return cls(width, chunk, 1, 1, runs)
-        strip = min(WARP, next_power_of_two(ceil_div(runs, chunks)))
+        strip = min(WARP, next_power_of_two(ceil_div(runs, min(chunks, 5))))  # longer strips coalesce better
         strips = ceil_div(runs, strip * chunks)
         return cls(width, chunk, ceil_div(runs, strips * strip), strip, strips * strip)
 
@@ -82,6 +82,7 @@ class Tiling(NamedTuple):
     down: int
     height: int  # rows of a band
     row_lanes: int = 1  # the lanes of a warp that share a row, where rows are reduced
+    lookahead: int = 1  # rows in flight during the arithmetic of a thread that has several: 1 or 2
 
     @property
     def tiles(self) -> int:
@@ -93,7 +94,7 @@ class Tiling(NamedTuple):
 
     def launch_bounds(self, resident: int) -> tuple[int, int]:
         """Asks the compiler to fit about `resident` threads on a multiprocessor."""
-        threads = max(BLOCK_THREADS, round_up(self.threads, 128))
+        threads = round_up(self.threads, SMALL_BLOCK_THREADS)
         return threads, max((resident + threads // 2) // threads, 1)
 
     def constants(self) -> dict[str, bool | int]:
@@ -104,6 +105,7 @@ class Tiling(NamedTuple):
             "strip": columns.strip,
             "ragged": columns.width % columns.chunk != 0,
             "loops": self.height > self.down,
+            "lookahead": self.lookahead,
             "row_lanes": self.row_lanes,
             "row_spans_warps": self.row_lanes == WARP < self.across,
         }
@@ -168,12 +170,12 @@ def rows_down(across: int, block_threads: int) -> int:
     return 1 << max(block_threads // across, 1).bit_length() - 1
 
 
-def independent(columns: Columns) -> Tiling:
+def independent(columns: Columns, block_threads: int = BLOCK_THREADS) -> Tiling:
     """For threads that share nothing. Each takes one row, and the hardware balances the many small blocks."""
     across = columns.threads
-    if across > BLOCK_THREADS:
-        across = _even_share(across, BLOCK_THREADS, max(columns.strip, 8))
-    down = rows_down(across, BLOCK_THREADS)
+    if across > block_threads:
+        across = _even_share(across, block_threads, max(columns.strip, 8))
+    down = rows_down(across, block_threads)
     return Tiling(columns, across, down, down)
 
 
@@ -184,7 +186,7 @@ def reducing_rows(columns: Columns, most_across: int = MAX_THREADS // 2) -> Tili
         across = next_power_of_two(threads)
     else:
         across = _even_share(threads, most_across if threads <= most_across else BLOCK_THREADS, WARP)
-    down = rows_down(across, ROW_BLOCK_THREADS)
+    down = rows_down(across, SMALL_BLOCK_THREADS)
     return Tiling(columns, across, down, down, min(across, WARP))
 
 
@@ -207,7 +209,8 @@ def in_tall_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> 
     height = down * SUMMING_TURNS
     while height > 4 * down and ceil_div(rows, height) * tiles.tiles < target.busy_blocks:
         height //= 2
-    return within_budget(tiles._replace(down=down, height=height), rows, band_bytes, target)
+    lookahead = 1 if tiles.columns.is_scattered or tiles.columns.per_thread > 8 else 2  # as registers allow
+    return within_budget(tiles._replace(down=down, height=height, lookahead=lookahead), rows, band_bytes, target)
 
 
 def within_budget(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:

@@ -74,8 +74,9 @@ def _sum_partials(sums: Sequence[Sum], target: Target) -> list[Launch]:
             fields.values(job.wanted),
         ]
         sizes = map(fields.integer, (elements, depth.bit_length() - 1, first, blocks))
-        arguments: list[Field | str] = [C_TYPES[job.partials.dtype], *parts]
-        one = fields.record("Sum", arguments, fields.values(job.partials), fields.divisor(columns), *sizes, *parts)
+        partials = fields.values(job.partials)
+        arguments: list[Field | str] = [C_TYPES[job.partials.dtype], partials, *parts]
+        one = fields.record("Sum", arguments, partials, fields.divisor(columns), *sizes, *parts)
         joined = fields.record("Sums", [one, joined], one, joined) if joined else one
     if joined is None:
         return []

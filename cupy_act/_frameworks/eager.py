@@ -88,17 +88,18 @@ class Eager(ABC):
         prepared = self.programs.ready.get(whole_key := tuple(key)) or self.programs.prepare(whole_key)
         if outs and (apart := self._apart_from_outs(family_of(call), arrays, outs)) is not arrays:
             return self.execute(call, apart, outs)
-        if prepared.program.device.current_context() == prepared.program.device.context:
+        card = prepared[0].device
+        if card.current_context() == card.context:
             return self._launch(prepared, addresses, device, outs)
-        with prepared.program.device.current():
+        with card.current():
             return self._launch(prepared, addresses, device, outs)
 
     def _launch(self, prepared: Prepared, addresses: list[int], device: int, outs: Arrays) -> Arrays:
-        results = dict(outs)
-        for name, shape, strides, dtype in prepared.allocations:
+        results, (program, allocations) = dict(outs), prepared
+        for name, shape, strides, dtype in allocations:
             results[name], address = self.empty(shape, strides, dtype, device)
             addresses.append(address)
-        prepared.program.launch(addresses, self.stream(device))
+        program.launch(addresses, self.stream(device))
         results.pop(WORKSPACE, None)  # its allocator reuses it only behind the launch, on this stream
         return results
 

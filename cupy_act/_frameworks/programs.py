@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._core.arrays import Shape, Spec, View, dense_strides, device_name
 from .._core.family import Family, family_of
@@ -18,9 +18,8 @@ Signature = tuple[str, Any, Any, Any, int, int]
 Key = tuple[Any, ...]
 
 
-class Prepared(NamedTuple):
-    program: Program
-    allocations: tuple[tuple[str, Shape, Shape, Any], ...]  # name, shape, strides in elements, the framework's dtype
+# A program, and what to allocate for it: each array's name, shape, strides in elements and the framework's dtype.
+Prepared = tuple[Program, list[tuple[str, Shape, Shape, Any]]]
 
 
 def require_one_device(family: Family, devices: dict[str, int]) -> None:
@@ -46,12 +45,14 @@ class Programs:
         size = x_shape[0] if x_shape else 0
         loose = [key[0], key[1], size.bit_length()]
         for name, shape, strides, dtype, device, misalignment in key[2:]:
-            follows = bool(shape) and shape[0] == size
-            loose += name, follows, tuple(shape)[follows:], strides, dtype, device, misalignment
+            sizes = [*shape]
+            if sizes and sizes[0] == size:
+                sizes[0] = None
+            loose += name, *sizes, strides, dtype, device, misalignment
         if known := self._stretching.get(loose_key := tuple(loose)):
             (program, allocations), old_size = known
             resized = [(a[0], a[1] if a[0] == WORKSPACE else (size, *a[1][1:]), a[2], a[3]) for a in allocations]
-            prepared = Prepared(program.stretched(old_size, size), tuple(resized))
+            prepared = program.stretched(old_size, size), resized
         else:
             prepared, stretches = self._plan(key, size)
             if stretches:
@@ -77,10 +78,10 @@ class Programs:
         plan = family.plan(views, family.kept(outs), device.target)
         if plan.workspace_bytes:
             new[WORKSPACE] = Spec((plan.workspace_bytes,), "uint8")
-        allocations = tuple(
+        allocations = [
             (n, s.shape, s.strides or dense_strides(s.shape), self._dtype(s.dtype)) for n, s in new.items()
-        )
-        prepared = Prepared(Program(plan, [*(view.name for view in given), *new], device), allocations)
+        ]
+        prepared = Program(plan, [*(view.name for view in given), *new], device), allocations
         return prepared, plan.stretches and size > 1 and _sizes_follow_labels(family, inputs, views, size)
 
 

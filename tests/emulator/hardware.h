@@ -2,7 +2,7 @@
 #include "common/base.cuh"
 
 #define __global__
-#define __launch_bounds__(...)
+#define LAUNCH_BOUNDS(...)
 #undef UNROLL
 #define UNROLL
 

@@ -16,7 +16,11 @@ def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target
     columns, resident = operands.columns(), 1536
     if columns.is_scattered and columns.threads >= 4 * tiling.WARP:
         columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
-    tiles = _with_turns(tiling.independent(columns), operands, kept)
+    turns = _turns(operands, kept)
+    tiles = tiling.independent(
+        columns, tiling.SMALL_BLOCK_THREADS if turns > 1 or columns.is_scattered else tiling.BLOCK_THREADS
+    )
+    tiles = tiling.with_turns(tiles, turns, operands.rough_rows, target)
     members = {
         "y": fields.matrix(operands.views["y"], columns.chunk),
         "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), columns.chunk),
@@ -35,7 +39,7 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
     sums_columns = "dbias" in views or "dup_bias" in views
     tiles = _backward_tiling(operands, sums_down=sums_columns or sums_all_rows, sums_rows=dscale is not None)
     if not (sums_columns or sums_all_rows):
-        tiles = _with_turns(tiles, operands, kept)
+        tiles = tiling.with_turns(tiles, _turns(operands, kept), operands.rough_rows, target)
     bands, chunk = operands.bands(tiles.height), tiles.columns.chunk
 
     dx = [operands.views.get(name) for name in ("dx", "dup")]
@@ -61,19 +65,17 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
     return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums_columns))
 
 
-def _with_turns(tiles: Tiling, operands: Operands, kept: frozenset[str]) -> Tiling:
-    """Gives each thread several rows where blocks are costly: each must look for its expert, or most have no work."""
-    turns = 4 if kept and operands.has_padding else 1
-    if operands.is_per_expert and "group_sizes" in operands.given:
-        turns = 4 if operands.given["group_sizes"].shape[0] <= 64 else 8
-    return tiling.with_turns(tiles, turns, operands.rough_rows, operands.target)
+def _turns(operands: Operands, kept: frozenset[str]) -> int:
+    """Rows per thread: several where blocks are costly: each must look for its expert, or most have no work."""
+    is_costly = (kept and operands.has_padding) or (operands.is_per_expert and "group_sizes" in operands.given)
+    return 4 if is_costly else 1
 
 
 def _resident_threads(formula: Formula, tiles: Tiling) -> int:
     """As many as leave each thread the registers that it needs."""
     if tiles.height == tiles.down:
         return 1024 if tiles.columns.is_scattered else 1280
-    return (768 if formula.gated else 1024) - 256 * tiles.columns.is_scattered
+    return (768 if formula.gated else 1024) - 256 * (tiles.columns.is_scattered or tiles.lookahead > 1)
 
 
 def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) -> Tiling:

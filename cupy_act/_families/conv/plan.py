@@ -11,7 +11,6 @@ from ..._cuda.workspace import Workspace
 from ..dense_rows import as_row
 from .formula import MAX_TAPS, Conv
 
-CKNOBS = dict(cf=4, cb=4, batchf=8, batchb=4, lenf=32, lenb=64, resf=768, resb=512, cturns=1, cacross=64, cthreads=256)
 _LIKE_X = ("x", "dy", "y", "dx")
 _HISTORIES = ("history", "history_out", "dhistory")
 
@@ -21,13 +20,11 @@ def convolution(formula: Conv, views: Views, target: Target) -> Plan:
     math, is_backward = math_dtype(views["x"].dtype), "dy" in views
     arrays = {name: _with_strides(views[name]) for name in _LIKE_X + _HISTORIES if name in views}
     # Weights, windows and sums take several registers for each tap of each channel.
-    channels = CKNOBS["cb" if is_backward else "cf"] // (2 if taps > 4 else 1) // (2 if math == "float64" else 1)
+    channels = 4 >> (taps > 4) + (math == "float64")
     chunk = tiling.common_chunk([arrays[name] for name in _LIKE_X if name in arrays], channels)
     columns = Columns.spread(width, chunk, channels)
 
-    length = CKNOBS["lenb" if is_backward else "lenf"]
-    while length > MAX_TAPS and sequences * tokens * columns.threads < length * target.busy_blocks * 128:
-        length //= 2  # but only a sequence's first piece may reach back into its history
+    length = _piece_length(sequences * tokens * columns.threads, is_backward, target)
     workspace = Workspace()
     index = tiling.index_type(
         target, (sequences + 1) * (tokens + 1), width * taps, *(v.shape[0] for v in views.values())
@@ -37,23 +34,15 @@ def convolution(formula: Conv, views: Views, target: Target) -> Plan:
     tiles = _tiling(columns, count, width * sums_per_channel * ITEMSIZE[math], target)
     bands = ceil_div(count, tiles.height)
 
-    function, weight = function_of(formula.function), views["weight"]
-    is_dense = (taps == 1 or weight.strides[-1] == weight.itemsize) and weight.strides[0] == taps * weight.itemsize
-    if is_dense:
-        weight = weight.reshaped((1, width * taps), (0, weight.itemsize))
-    else:
-        weight = weight.reshaped((taps, width), (weight.strides[-1], weight.strides[0]))
+    function, (weight, is_dense) = function_of(formula.function), _weight_rows(views["weight"])
+    batch = 8 if chunk == channels and chunk * views["x"].itemsize <= 8 else 4  # tokens in flight, as registers allow
     launch = tiling.launch_tiles(
         "causal_conv1d",
         tiles,
         tiling.even_bands(tiles.height)._replace(count=lambda _: bands),
         (1,),
         types={"Math": C_TYPES[math], "Index": index},
-        constants={
-            "taps": taps,
-            "batch": CKNOBS["batchb" if is_backward else "batchf"] if tokens > 1 else 1,
-            "weight_is_dense": is_dense,
-        },
+        constants={"taps": taps, "batch": batch if tokens > 1 else 1, "weight_is_dense": is_dense},
         members={
             **{name: fields.matrix(arrays.get(name), chunk) for name in _LIKE_X + _HISTORIES},
             "weight": fields.matrix(weight, chunk * taps if is_dense else chunk),
@@ -67,7 +56,7 @@ def convolution(formula: Conv, views: Views, target: Target) -> Plan:
         },
         functions=[function],
         shared_bytes=tiles.threads * columns.per_thread * taps * ITEMSIZE[math] if sums_per_channel else 0,
-        resident=CKNOBS["resb" if is_backward else "resf"],
+        resident=384 if is_backward else 768,
     )
     return Plan((*preparation, launch, *workspace.add_up(target)), tokens, workspace.size)
 
@@ -76,6 +65,25 @@ def _with_strides(view: View) -> View:
     """The stride of an axis of one element is arbitrary, and must not spoil the alignment."""
     outer = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape[:2], view.strides, strict=False))
     return view.reshaped(view.shape, (*outer, view.strides[2])).with_columns()
+
+
+def _weight_rows(weight: View) -> tuple[View, bool]:
+    """One long row if the weights are dense, which then load as vectors; else a row for each tap."""
+    width, taps, size = weight.shape[0], weight.shape[-1], weight.itemsize
+    if (taps == 1 or weight.strides[-1] == size) and weight.strides[0] == taps * size:
+        return weight.reshaped((1, width * taps), (0, size)), True
+    return weight.reshaped((taps, width), (weight.strides[-1], weight.strides[0])), False
+
+
+def _piece_length(steps: int, is_backward: bool, target: Target) -> int:
+    """Long, since each piece reads its neighbours' edges again, while the threads' `steps` fill the GPU.
+
+    Never below the taps: only a sequence's first piece may reach back into its history.
+    """
+    length = 64 if is_backward else 32
+    while length > MAX_TAPS and steps < length * target.busy_blocks * tiling.SMALL_BLOCK_THREADS:
+        length //= 2
+    return length
 
 
 def _pieces(views: Views, length: int, workspace: Workspace, index: str) -> tuple[list[Launch], Field, int]:
@@ -96,7 +104,7 @@ def _pieces(views: Views, length: int, workspace: Workspace, index: str) -> tupl
 
 def _tiling(columns: Columns, pieces: int, band_bytes: int, target: Target) -> Tiling:
     if not band_bytes:
-        return tiling.independent(columns)
-    across = min(columns.threads, CKNOBS["cacross"])
-    down = tiling.rows_down(across, CKNOBS["cthreads"])
-    return tiling.within_budget(Tiling(columns, across, down, down * CKNOBS["cturns"]), pieces, band_bytes, target)
+        return tiling.independent(columns, 2 * tiling.WARP)
+    across = min(columns.threads, tiling.WARP)
+    down = tiling.rows_down(across, tiling.SMALL_BLOCK_THREADS)
+    return tiling.within_budget(Tiling(columns, across, down, down), pieces, band_bytes, target)

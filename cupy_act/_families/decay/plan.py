@@ -8,7 +8,6 @@ from ..._cuda.workspace import Sum
 from ..dense_rows import DenseRows, as_row
 
 LIKE_X = ("x", "dy", "y", "dx")
-DKNOBS = dict(dturns=2, dres=1280, dsres=768)
 
 
 def decay_gate(views: Views, target: Target) -> Plan:
@@ -18,7 +17,7 @@ def decay_gate(views: Views, target: Target) -> Plan:
     if "da_log" in views or "ddt_bias" in views:
         tiles = tiling.summing_columns(columns, rows.rows, 2 * rows.width * ITEMSIZE[rows.math], target)
     else:
-        tiles = tiling.with_turns(tiling.independent(columns), DKNOBS["dturns"], rows.rough_rows, target)
+        tiles = tiling.independent(columns)
     bands = ceil_div(rows.rows, tiles.height)
 
     da_log = None
@@ -36,5 +35,5 @@ def decay_gate(views: Views, target: Target) -> Plan:
         "da_log_of_band": fields.matrix(da_log),
     }
     constants = {"chunk_is_in_one_head": head_width % columns.chunk == 0}
-    resident = DKNOBS["dsres"] if rows.workspace.sums else DKNOBS["dres"]
+    resident = 768 if rows.workspace.sums else 1280
     return rows.plan(rows.launch("decay_gate", tiles, members, constants=constants, resident=resident))

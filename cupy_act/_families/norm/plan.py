@@ -8,7 +8,6 @@ from ..._cuda import fields, tiling
 from ..dense_rows import DenseRows, as_row
 from .formula import LIKE_X, Norm
 
-NKNOBS = dict(nvec=1, nres=1536, nbres=1280, nsres=768, nturns=16)
 _ROW_THREADS = 512
 
 
@@ -19,7 +18,7 @@ def norm(formula: Norm, views: Views, target: Target) -> Plan:
     fits_a_block = vectors <= _ROW_THREADS * (2 if is_backward else 4)
     band_bytes = rows.width * ITEMSIZE[rows.math]
     if fits_a_block:
-        per_thread = max(ceil_div(vectors, _ROW_THREADS if is_backward else _ROW_THREADS // 2), NKNOBS["nvec"])
+        per_thread = ceil_div(vectors, _ROW_THREADS if is_backward else _ROW_THREADS // 2)
         tiles = tiling.reducing_rows(rows.columns(min(per_thread, 4)), tiling.MAX_THREADS)
         if sums_columns:
             tiles = tiling.in_tall_bands(tiles, rows.rows, band_bytes, target)
@@ -45,5 +44,5 @@ def norm(formula: Norm, views: Views, target: Target) -> Plan:
         "mean_factor": fields.real(formula.mean_factor(rows.width), rows.math),
         "dweight_of_band": fields.matrix(partials, chunk),
     }
-    resident = NKNOBS["nsres"] if sums_columns else NKNOBS["nbres"] if is_backward else NKNOBS["nres"]
+    resident = 512 if sums_columns else 1280 if is_backward else 1536
     return rows.plan(*launches, rows.launch("norm", tiles, members, functions=[function], resident=resident))
