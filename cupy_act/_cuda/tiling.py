@@ -16,6 +16,7 @@ BLOCK_THREADS = 256
 SMALL_BLOCK_THREADS = 128  # where a block waits at a barrier, or lives long
 SUMMING_TURNS = 16  # rows per thread that make the cost of adding up a band's columns small
 SUMMING_LANES = 32
+TRANSPOSED_LANES = 4  # along a row, where memory runs down the columns and a warp must cover several rows
 
 
 def merge_outer_axes(shape: Shape, views: Mapping[str, View]) -> tuple[Shape, dict[str, View]]:
@@ -190,17 +191,23 @@ def reducing_rows(columns: Columns, most_across: int = MAX_THREADS // 2) -> Tili
     return Tiling(columns, across, down, down, min(across, WARP))
 
 
-def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target) -> Tiling:
-    """For sums down the columns, which a thread keeps in registers while it walks down a band.
-
-    Each band leaves `band_bytes` of partial sums, and each tile may leave one for every row.
-    """
-    across = min(SUMMING_LANES, next_power_of_two(columns.threads))
+def narrow(columns: Columns, lanes: int, rows: int, target: Target) -> Tiling:
+    """Tiles of `lanes` threads across; wider if the partial sum that each may leave for every row would not fit."""
+    across = min(lanes, next_power_of_two(columns.threads))
     while across > max(8, columns.strip) and round_up(columns.threads, across) * 7 > columns.threads * 8:
         across //= 2
     while across < BLOCK_THREADS and 4 * rows * (ceil_div(columns.threads, across) - 1) > target.partial_sum_bytes:
         across *= 2
-    return in_tall_bands(Tiling(columns, across, 1, 1, min(across, WARP)), rows, band_bytes, target)
+    down = BLOCK_THREADS // across
+    return Tiling(columns, across, down, down, min(across, WARP))
+
+
+def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target, lanes: int = SUMMING_LANES) -> Tiling:
+    """For sums down the columns, which a thread keeps in registers while it walks down a band.
+
+    Each band leaves `band_bytes` of partial sums.
+    """
+    return in_tall_bands(narrow(columns, lanes, rows, target), rows, band_bytes, target)
 
 
 def in_tall_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:

@@ -53,8 +53,13 @@ class Operands:
             self.rows, self.rough_rows, self.outer, self.stretches = 1, 1, (1,), False
             self.views = {name: v.reshaped((1, self.width), (0, v.itemsize)) for name, v in self.views.items()}
 
+    @property
+    def is_transposed(self) -> bool:
+        *_, row_stride, column_stride = (x := self.views["x"]).strides
+        return abs(row_stride) == x.itemsize < abs(column_stride)
+
     def columns(self, vectors: int = 1) -> Columns:
-        """Each thread takes `vectors` 16-byte vectors' worth of x."""
+        """Each thread takes `vectors` 16-byte vectors' worth of x, or with 0 a single access."""
         one_vector = VECTOR_BYTES // max(self.views["x"].itemsize, 2)
         like_x = [v for name, v in self.views.items() if name in _LIKE_X]
         chunk = tiling.common_chunk([v for name, v in self.views.items() if name in _LIKE_Y] or like_x, one_vector)

@@ -13,20 +13,27 @@ from .operands import Operands
 
 def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
     operands = Operands(formula, views, target)
-    columns, resident = operands.columns(), 1536
-    if columns.is_scattered and columns.threads >= 4 * tiling.WARP:
-        columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
-    turns = _turns(operands, kept)
-    tiles = tiling.independent(
-        columns, tiling.SMALL_BLOCK_THREADS if turns > 1 or columns.is_scattered else tiling.BLOCK_THREADS
-    )
-    tiles = tiling.with_turns(tiles, turns, operands.rough_rows, target)
+    tiles, resident = _forward_tiling(operands, _turns(operands, kept))
+    columns = tiles.columns
     members = {
         "y": fields.matrix(operands.views["y"], columns.chunk),
         "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), columns.chunk),
     }
     bands, constants = operands.bands(tiles.height), {"keep_y": "y" in kept}
     return operands.plan(operands.launch("activation_forward", tiles, bands, members, constants, resident=resident))
+
+
+def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
+    """And the threads to keep resident."""
+    columns, resident, rows, target = operands.columns(), 1536, operands.rough_rows, operands.target
+    if operands.is_transposed:
+        return tiling.narrow(columns, tiling.TRANSPOSED_LANES, 0, target), resident
+    if rows * columns.threads < 16 * target.busy_blocks:
+        columns = operands.columns(vectors=0)  # so little work that only the time of one thread counts
+    elif columns.is_scattered and columns.threads >= 4 * tiling.WARP:
+        columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
+    block_threads = tiling.SMALL_BLOCK_THREADS if turns > 1 or columns.is_scattered else tiling.BLOCK_THREADS
+    return tiling.with_turns(tiling.independent(columns, block_threads), turns, rows, target), resident
 
 
 def backward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
@@ -79,10 +86,13 @@ def _resident_threads(formula: Formula, tiles: Tiling) -> int:
 
 
 def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) -> Tiling:
-    columns = operands.columns()
+    columns, target = operands.columns(), operands.target
+    lanes = tiling.TRANSPOSED_LANES if operands.is_transposed else tiling.SUMMING_LANES
     if sums_down:
         band_bytes = operands.width * (1 + operands.formula.gated) * ITEMSIZE[operands.math]
-        return tiling.summing_columns(columns, operands.rows, band_bytes, operands.target)
+        return tiling.summing_columns(columns, operands.rows, band_bytes, target, lanes)
+    if operands.is_transposed:
+        return tiling.narrow(columns, lanes, operands.rough_rows, target)
     return tiling.reducing_rows(columns) if sums_rows else tiling.independent(columns)
 
 

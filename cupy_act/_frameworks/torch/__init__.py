@@ -25,8 +25,8 @@ _in_torch_func, _is_jit_tracing = _C._are_functorch_transforms_active, _C._is_tr
 
 def _is_watched() -> bool:
     """Whether something is recording or transforming operators, and would miss a direct launch."""
-    return bool(
-        _dispatch_modes()
+    return (
+        _dispatch_modes() > 0
         or _in_torch_func()
         or forward_ad._current_level >= 0
         or _is_jit_tracing()
