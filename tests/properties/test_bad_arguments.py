@@ -1,0 +1,107 @@
+"""Whatever takes the place of an argument, a call works or raises TypeError or ValueError, before any launch."""
+
+import functools
+import inspect
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+
+import cupy_act as ca
+from tests.emulator import emulating
+from tests.properties import calls
+from tests.properties.calls import pick
+from tests.properties.search import copies, search
+from tests.support.backends import BACKENDS
+from tests.support.cases import DTYPES
+
+WORDS = ["", "x", "y", "bias", "keep", "e4m3", "float32", "int8", "row", "tensor", "swizzled", "before_bias", "silu"]
+ODD_DTYPES = [*DTYPES, "?", "i1", "u1", "i4", "i8", "u8", "c8", ">f4", ">i4", "g"]
+NUMBERS = st.sampled_from([0, -1, 1, 2, 3, 2**31, 2**63, 10**400, 0.5, -0.0, 1e-320, 1e39, np.inf, np.nan, 1j, True])
+OBJECTS = st.sampled_from(
+    [None, ..., b"x", {}, {"x"}, object(), len, float, np.float32, np.int64(2), np.float16(2), ca.silu, ca.swiglu]
+)
+RESULTS = st.sampled_from([ca.FP8(), ca.MXFP8(scale_layout="swizzled"), ca.Grads(), ca.Grads(x=1), ca.Quantized(1, 2)])
+ARRAYS = st.builds(np.ones, array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4), st.sampled_from(ODD_DTYPES))
+SCALARS = NUMBERS | st.sampled_from(WORDS) | OBJECTS
+JUNK = SCALARS | RESULTS | ARRAYS | st.lists(SCALARS | st.lists(NUMBERS, max_size=2), max_size=3) | st.tuples(SCALARS)
+
+
+def near_miss(draw, array):
+    kind = pick(draw, "dtype", "axis", "short", "flat", "negative")
+    if kind == "dtype":
+        return np.ones(array.shape, pick(draw, *ODD_DTYPES))
+    if kind == "short" and array.ndim:
+        return np.delete(array, slice(1), draw(st.integers(0, array.ndim - 1)))
+    return (
+        array[None]
+        if kind == "axis"
+        else array.ravel()
+        if kind == "flat"
+        else np.full_like(array, -1 if array.dtype.kind != "u" else 9)
+    )
+
+
+def valid_call(draw):
+    """A function and its keywords."""
+    family = pick(draw, calls.activation, calls.activation, calls.conv, calls.norm, calls.decay)
+    if family is calls.activation:
+        subject, arrays, options = family(draw)
+        op, method = subject.op, pick(draw, "__call__", "backward", "quantize")
+        if method == "quantize":
+            options["format"] = calls.formats(draw, arrays["x"].ndim)
+    else:
+        case = family(draw)
+        op, arrays, options, method = case.op, case.arrays, case.keywords, pick(draw, "__call__", "backward")
+    return getattr(op, method), {n: a for n, a in arrays.items() if n != "dy" or method == "backward"} | options
+
+
+@functools.cache
+def keywords_of(function):
+    return [name for name, p in inspect.signature(function).parameters.items() if p.kind != p.VAR_KEYWORD]
+
+
+@copies
+@pytest.mark.parametrize("name", ["numpy", "emulated"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of casts, in making the junk
+def test_a_call(name, copy):
+    def check(draw):
+        (function, keywords), backend, launches = valid_call(draw), BACKENDS[name](), []
+        names = {*keywords, *keywords_of(function), "limit", "interleave", "out_dtype", "padding", "save_input"}
+        for key in draw(st.lists(st.sampled_from(sorted(names)), min_size=1, max_size=2)):
+            is_near = isinstance(keywords.get(key), np.ndarray) and calls.sometimes(draw)
+            keywords[key] = near_miss(draw, keywords[key]) if is_near else draw(JUNK)
+            hypothesis.note(f"{function} with {key}={keywords[key]!r}")
+        with emulating() as gpu:
+            gpu.load, gpu.launch = lambda _: 1, lambda *arguments: launches.append(arguments)
+            try:
+                function(**backend.put_all(keywords))
+            except (TypeError, ValueError):
+                assert not launches
+                backend.assert_unwritten()
+
+    search(check, 200)
+
+
+@copies
+def test_making_an_op_or_a_format(copy):
+    options = ["alpha", "limit", "clamp_at", "offset", "interleave", "gate_first", "out_dtype", "padding", "save_input"]
+    makers = [
+        (ca.swiglu.with_options, options),
+        (ca.situ_glu.with_options, ["gate_cap", "up_cap"]),
+        (ca.FP8, keywords_of(ca.FP8)),
+        (ca.MXFP8, keywords_of(ca.MXFP8)),
+    ]
+
+    def check(draw):
+        make, names = pick(draw, *makers)
+        keywords = draw(st.dictionaries(st.sampled_from(names), JUNK, min_size=1, max_size=2))
+        try:
+            made = make(**keywords)
+        except (TypeError, ValueError):
+            return
+        assert (made, hash(made)) == (make(**keywords), hash(make(**keywords)))
+
+    search(check, 300)
