@@ -1,0 +1,79 @@
+"""One small piece of work from each family, behind one interface, for the faults that any of them could have."""
+
+import numpy as np
+import pytest
+
+import cupy_act as ca
+from tests.deltanet import cases as deltanet
+from tests.fp8 import checks as fp8
+from tests.support import checks
+from tests.support.cases import BF16, F32, SWIGLU, inputs, normal
+
+
+class Job:
+    """`run` takes `arrays` on a back end. `check` holds what it returns to the reference."""
+
+    def __init__(self, arrays, seed):
+        self.arrays = arrays | {"x": normal(arrays["x"].shape, BF16, 100 + seed, spread=2)}
+
+    def download(self, backend, results):
+        return {name: backend.get(array) for name, array in results.items() if array is not None}
+
+
+class Activation(Job):
+    def __init__(self, rows, seed):
+        arrays = inputs(SWIGLU, (rows, 64), BF16, scale=F32)
+        super().__init__(arrays | {"group_sizes": np.array([rows // 3, rows // 2]), "bias": normal((2, 128))}, seed)
+
+    def run(self, given, option=2):
+        y = ca.swiglu(**checks.without_dy(given), limit=option)
+        return vars(ca.swiglu.backward(**given, limit=option)) | {"y": y}
+
+    def check(self, backend, results, option=2):
+        checks.assert_results(self.download(backend, results), SWIGLU.expected(self.arrays, limit=option), self.arrays)
+
+
+class Quantize(Job):
+    def __init__(self, format, rows, seed):
+        super().__init__(checks.without_dy(inputs(SWIGLU, (rows, 200), BF16, scale=F32)), seed)
+        self.format = format
+
+    def run(self, given, option=2):
+        return ca.swiglu.quantize(**given, format=self.format, limit=option)
+
+    def download(self, backend, results):
+        return dict(enumerate(array for array in fp8.download(backend, results) if array is not None))
+
+    def check(self, backend, results, option=2):
+        dy = np.zeros((len(self.arrays["x"]), 200), F32)
+        fp8.assert_right(backend, results, SWIGLU, self.arrays | {"dy": dy}, limit=option)
+
+
+class DeltaNet(Job):
+    def __init__(self, make, rows, seed):
+        case = make((1, rows, 64))
+        super().__init__(case.arrays, seed)
+        self.case = case.having(**self.arrays)
+
+    def _case(self, option):
+        return self.case.using(eps=option) if self.case.op in (ca.l2_norm, ca.gated_rms_norm) else self.case
+
+    def run(self, given, option=2):
+        op, keywords = self.case.op, self._case(option).keywords
+        y = op(**checks.without_dy(given), **keywords)
+        return vars(op.backward(**given, **keywords)) | {"y": y}
+
+    def check(self, backend, results, option=2):
+        self._case(option).assert_right(self.download(backend, results))
+
+
+def make_job(name, rows=37, seed=0):
+    if name == "activation":
+        return Activation(rows, seed)
+    if name in fp8.FORMATS:
+        return Quantize(fp8.FORMATS[name], rows, seed)
+    return DeltaNet(getattr(deltanet, name), rows, seed)
+
+
+NAMES = ("activation", "128", "row", "tensor", "conv", "l2", "rms", "decay")
+on_each_job = pytest.mark.parametrize("name", NAMES)
