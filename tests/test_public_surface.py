@@ -4,7 +4,7 @@ The signatures of the drop-in functions are pinned in compat/test_signatures.py,
 """
 
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 import pickle
 import pkgutil
@@ -112,7 +112,10 @@ def test_names(suffix):
 
 @pytest.mark.parametrize("suffix", [*NAMES, *(f".compat.{name}" for name in NAMES[".compat"])])
 def test_a_module_shows_nothing_else(suffix):
-    module = importlib.import_module(f"cupy_act{suffix}")
+    # A fresh copy: torch.compile leaves names of its own in the module of any function that it has compiled.
+    spec = importlib.util.find_spec(f"cupy_act{suffix}")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     assert public(module) - (set() if suffix else SUBMODULES) == set(module.__all__)
 
 

@@ -97,7 +97,8 @@ def every_call():
 def test_call_texts():
     """calls.json has the text and the names that an exported program holds for each call above, in order."""
     stored = json.loads((STORED / "calls.json").read_text())
-    assert {json.loads(text)["kind"] for text, _ in stored} == _KINDS.keys(), "append a call of the new family"
+    kinds = {kind for kind, family in _KINDS.items() if family.__module__.startswith("cupy_act.")}
+    assert {json.loads(text)["kind"] for text, _ in stored} == kinds, "append a call of the new family"
     with Recorder() as recorder:
         every_call()
     for (text, names), (_, (_, names_now, tensors), expected) in zip(stored, recorder.calls, strict=True):

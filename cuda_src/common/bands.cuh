@@ -8,14 +8,13 @@ template <class Index> struct Band {
 };
 
 // Even bands over all rows. Total, unless Absent, holds the number of live rows.
-template <class Total> struct EvenBands {
+template <class Total> struct EvenBands : Total {
   i64 height;
-  alignas(8) Total total;
 
   template <class Index> DEVICE Band<Index> find(Index number, Index rows) const {
     Index begin = number * Index(height), end = lesser(begin + Index(height), rows);
     if constexpr (same<Total, Absent>) return {begin, end, end, 0};
-    else return {begin, lesser(end, total.load(Row<Index>{}).template get<Index>()), end, 0};
+    else return {begin, lesser(end, Total::load(Row<Index>{}).template get<Index>()), end, 0};
   }
 };
 

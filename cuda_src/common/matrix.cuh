@@ -33,11 +33,11 @@ struct SameColumn {
 // Access is the number of elements that one aligned instruction moves. Strides are in bytes, and fit a Stride.
 template <class T, int Rank, int Access, bool Strided, class Stride> struct Matrix {
   char* base;
-  i64 offset, row_stride[Rank], column_stride;
+  Stride offset, strides[Rank + Strided];  // of the rows, then of the columns unless they are adjacent
 
   template <class Index> DEVICE char* start(const Row<Index, Rank>& row, i64 column_bytes = 0) const {
     char* at = base + offset + column_bytes;  // the same for every row, so a loop computes it once
-    UNROLL for (int axis = 0; axis < Rank; ++axis) at = stepped(at, row.at[axis], Stride(row_stride[axis]));
+    UNROLL for (int axis = 0; axis < Rank; ++axis) at = stepped(at, row.at[axis], strides[axis]);
     return at;
   }
 
@@ -70,11 +70,13 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
   // Calls whole(i, address) for each full access within the row, and single(i, address) for each element of its tail.
   template <class L, class R, class Map, class Whole, class Single>
   DEVICE void visit(const L& lane, const R& row, const Map& map, Whole whole, Single single) const {
-    i64 stride = Strided ? column_stride : i64(sizeof(T));
-    char* first = start(row, same<Map, SameColumn> ? lane.first * stride : 0);
+    Stride stride = Strided ? strides[Rank - !Strided] : Stride(sizeof(T));
+    char* first = start(row, same<Map, SameColumn> ? i64(lane.first) * stride : 0);
     auto address = [&](int i) {
-      if constexpr (same<Map, SameColumn>) return first + L::distance(i) * stride;  // constant offsets
-      else return first + (map(lane.column(i - i % L::chunk)) + i % L::chunk) * stride;
+      if constexpr (!same<Map, SameColumn>)
+        return first + i64(map(lane.column(i - i % L::chunk))) * stride + i64(i % L::chunk) * stride;
+      else if constexpr (Strided) return stepped(first, L::distance(i), stride);
+      else return first + L::distance(i) * sizeof(T);  // constant offsets from one pointer
     };
     if (L::size / Access > 2 && lane.strip_is_whole()) {  // many small accesses are spared a test each
       UNROLL for (int i = 0; i < L::size; i += Access) whole(i, address(i));

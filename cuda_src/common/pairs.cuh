@@ -3,10 +3,11 @@
 #include "common/matrix.cuh"
 
 // Two arrays, or two views of one. A unary op has an Absent up.
-template <class Gate, class Up, class Map = SameColumn> struct Pair {
+template <class Gate, class Up, class Map> struct Pair : Map {
   alignas(8) Gate gates;
   alignas(8) Up ups;
-  alignas(8) Map map;
+
+  DEVICE const Map& map() const { return *this; }  // a base class, so that an empty one takes no room
 
   template <class G, class U> struct Both {
     G gates;
@@ -17,15 +18,15 @@ template <class Gate, class Up, class Map = SameColumn> struct Pair {
   };
 
   template <class L, class R> DEVICE auto load(const L& lane, const R& row) const {
-    auto gate = gates.load(lane, row, map);
-    auto up = ups.load(lane, row, map);
+    auto gate = gates.load(lane, row, map());
+    auto up = ups.load(lane, row, map());
     return Both<decltype(gate), decltype(up)>{gate, up};
   }
 
   template <class L, class R, class Math>
   DEVICE void store(const L& lane, const R& row, const Math* gate, const Math* up) const {
-    gates.store(lane, row, gate, map);
-    ups.store(lane, row, up, map);
+    gates.store(lane, row, gate, map());
+    ups.store(lane, row, up, map());
   }
 };
 

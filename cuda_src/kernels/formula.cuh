@@ -20,10 +20,12 @@ template <class Math> struct Factors {
 template <class P, class X, class Bias> DEVICE auto factors(const P& p, const X& x, const Bias& bias, int i) {
   using Math = typename P::Math;
   Factors<Math> f = {{}, {1, 0}, false, false};
-  auto clamp_gate = [&](Clamp position, Math& a) {
-    if (P::clamp != position) return;
-    f.gate_is_clamped = a > p.limit;
-    a = nan_min(a, p.limit);
+  auto clamp_gate = [&]([[maybe_unused]] Clamp position, [[maybe_unused]] Math& a) {
+    if constexpr (P::has_limit) {
+      if (P::clamp != position) return;
+      f.gate_is_clamped = a > p.limit;
+      a = nan_min(a, p.limit);
+    }
   };
   Math a = x.template gate<Math>(i);
   clamp_gate(Clamp::before_bias, a);
@@ -36,7 +38,7 @@ template <class P, class X, class Bias> DEVICE auto factors(const P& p, const X&
     constexpr bool bias_comes_last = P::clamp == Clamp::before_bias;
     Math u = x.template up<Math>(i);
     if constexpr (P::has_up_bias && !bias_comes_last) u += bias.template up<Math>(i);
-    if constexpr (P::clamp != Clamp::none) {
+    if constexpr (P::has_limit) {
       f.up_is_clamped = magnitude(u) > p.limit;
       u = nan_max(nan_min(u, p.limit), -p.limit);
     }

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._core.arrays import VECTOR_BYTES, Shape, View
+from .._core.arrays import VECTOR_BYTES, Shape, View, round_up
 from .._core.catalogue import Function
 from .._core.plan import ROWS, Kernel, Parts
 
@@ -38,8 +38,12 @@ class Field(NamedTuple):
 
 
 ABSENT = Field("Absent", (bytes(8),))
-SAME_COLUMN = Field("SameColumn", (bytes(8),))
+SAME_COLUMN = Field("SameColumn", ())  # only ever a base class, which takes no room
 ROW_COUNT = Field("i64", (ROWS,))
+
+
+def _padded(data: bytes) -> bytes:
+    return data.ljust(max(round_up(len(data), 8), 8), b"\0")
 
 
 def integer(value: int) -> Field:
@@ -51,7 +55,7 @@ def reals(type: str, math: str, values: Sequence[float]) -> Field:
     if math == "float32":
         values = [v if abs(v) < _FLOAT32_OVERFLOW else v * float("inf") for v in values]
     data = struct.pack(f"{len(values)}{'f' if math == 'float32' else 'd'}", *values)
-    return Field(type, (data.ljust(max(8, len(data) + len(data) % 8), b"\0"),))
+    return Field(type, (_padded(data),))
 
 
 def real(value: float, math: str) -> Field:
@@ -97,10 +101,11 @@ def matrix(view: View | None, chunk: int = 1) -> Field:
     """Rows of columns, for a thread that moves runs of `chunk` columns."""
     if view is None:
         return ABSENT
-    strided = literal(view.strides[-1] != view.itemsize)
-    stride = "i32" if max(map(abs, view.strides)) < 2**31 else "i64"
-    type = f"Matrix<{C_TYPES[view.dtype]}, {len(view.shape) - 1}, {widest_access(view, chunk)}, {strided}, {stride}>"
-    return Field(type, (view.name, struct.pack(f"{len(view.strides) + 1}q", view.offset, *view.strides)))
+    is_strided = view.strides[-1] != view.itemsize
+    numbers = view.offset, *view.strides[: None if is_strided else -1]
+    stride, code = ("i32", "i") if max(map(abs, numbers)) < 2**31 else ("i64", "q")
+    arguments = C_TYPES[view.dtype], len(view.shape) - 1, widest_access(view, chunk), is_strided, stride
+    return record("Matrix", arguments, Field("", (view.name, _padded(struct.pack(f"{len(numbers)}{code}", *numbers)))))
 
 
 def values(view: View | None) -> Field:
@@ -108,6 +113,10 @@ def values(view: View | None) -> Field:
     if view is None:
         return ABSENT
     return matrix(view.reshaped((*view.shape, 1), (*view.strides, view.itemsize)))
+
+
+def _is_unread(field: Field) -> bool:
+    return field is ABSENT or field.type == "Outer<1>" or field.type.startswith("Identity<")
 
 
 def specialise(
@@ -120,6 +129,8 @@ def specialise(
     functions: Sequence[Function] = (),
 ) -> tuple[Kernel, Parts]:
     """The kernel `name` for these parameters, and their bytes. Each field also gets a flag `has_<field>`."""
+    # A launch waits for each 64-byte line of parameters that it reads, so those that it never reads go last.
+    fields = dict(sorted(fields.items(), key=lambda item: _is_unread(item[1])))
     flags = {f"has_{key}": field is not ABSENT for key, field in fields.items()}
     lines = [f"using {key} = {value};" for key, value in types.items()]
     lines += [f"static constexpr auto {key} = {literal(value)};" for key, value in {**constants, **flags}.items()]

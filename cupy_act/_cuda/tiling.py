@@ -45,7 +45,7 @@ def rough_rows(shape: Shape) -> int:
 
 def common_chunk(views: Iterable[View], most: int) -> int:
     """The longest run of columns that each of these can move in one instruction. Strided ones do not count."""
-    return min((fields.widest_access(v, most) for v in views if v.strides[-1] == v.itemsize), default=1)
+    return min((fields.widest_access(v, most) for v in views if v.strides[-1] == v.itemsize), default=most)
 
 
 class Columns(NamedTuple):
@@ -122,7 +122,8 @@ class Bands(NamedTuple):
 
 
 def even_bands(height: int, live_rows: Field = fields.ABSENT) -> Bands:
-    field = fields.record("EvenBands", [live_rows], fields.integer(height), live_rows)
+    base = () if live_rows is fields.ABSENT else (live_rows,)
+    field = fields.record("EvenBands", [live_rows], *base, fields.integer(height))
     return Bands(field, lambda rows: (rows + height - 1) // height)
 
 
@@ -212,8 +213,9 @@ def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target
 
 def in_tall_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:
     """Bands tall enough that adding up their columns costs little, but enough of them to fill the GPU."""
-    down = rows_down(tiles.across, BLOCK_THREADS)
-    height = down * SUMMING_TURNS
+    tallest = max(next_power_of_two(rows), WARP // tiles.row_lanes)  # but a block has whole warps
+    down = min(rows_down(tiles.across, BLOCK_THREADS), tallest)
+    height = min(down * SUMMING_TURNS, tallest)
     while height > 4 * down and ceil_div(rows, height) * tiles.tiles < target.busy_blocks:
         height //= 2
     lookahead = 1 if tiles.columns.is_scattered or tiles.columns.per_thread > 8 else 2  # as registers allow

@@ -78,9 +78,7 @@ class Programs:
         plan = family.plan(views, family.kept(outs), device.target)
         if plan.workspace_bytes:
             new[WORKSPACE] = Spec((plan.workspace_bytes,), "uint8")
-        allocations = [
-            (n, s.shape, s.strides or dense_strides(s.shape), self._dtype(s.dtype)) for n, s in new.items()
-        ]
+        allocations = [(n, s.shape, s.strides or dense_strides(s.shape), self._dtype(s.dtype)) for n, s in new.items()]
         prepared = Program(plan, [*(view.name for view in given), *new], device), allocations
         return prepared, plan.stretches and size > 1 and _sizes_follow_labels(family, inputs, views, size)
 

@@ -100,7 +100,9 @@ class OnFourDevices:
         given = shard(SEPARATE, TILES, mesh_of(kind))
         grads = ca.swiglu.backward(**given, return_output=True)
         assert grads.x.sharding.is_equivalent_to(given["x"].sharding, 2)
-        assert_right(vars(grads), SWIGLU, SEPARATE)
+        assert_right(
+            {name: getattr(grads, name) for name in (*SEPARATE.keys() - {"dy", "row_mask"}, "y")}, SWIGLU, SEPARATE
+        )
 
     def test_uneven_shards(self):
         arrays, mesh = inputs(SWIGLU, (7, 8), bias=F32), mesh_of("auto")

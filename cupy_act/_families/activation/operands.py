@@ -89,7 +89,7 @@ class Operands:
             if run:
                 map = fields.record("Alternating", [], fields.divisor(run))
         members = fields.matrix(first, chunk), fields.matrix(second, chunk), map
-        return fields.record("Pair", members, *members)
+        return fields.record("Pair", members, map, *members[:2])
 
     def bands(self, height: int) -> Bands:
         """Call once. `height` must be a power of two."""
@@ -164,7 +164,7 @@ class Operands:
                 "mask": fields.values(views.get("row_mask")),
                 "function": fields.functor(function, formula.parameters, math),
                 "up_function": fields.functor(up_function, [formula.up_cap] if formula.up_cap else [], math),
-                "limit": fields.real(formula.limit or 0.0, math),
+                "limit": fields.real(formula.limit, math) if formula.limit else ABSENT,
                 "offset": fields.real(formula.offset, math) if formula.offset else ABSENT,
                 **members,
             },

@@ -27,7 +27,7 @@ def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
     """And the threads to keep resident."""
     columns, resident, rows, target = operands.columns(), 1536, operands.rough_rows, operands.target
     if operands.is_transposed:
-        return tiling.narrow(columns, tiling.TRANSPOSED_LANES, 0, target), resident
+        return tiling.narrow(columns, tiling.TRANSPOSED_LANES, 0, target), 1024
     if rows * columns.threads < 16 * target.busy_blocks:
         columns = operands.columns(vectors=0)  # so little work that only the time of one thread counts
     elif columns.is_scattered and columns.threads >= 4 * tiling.WARP:
@@ -66,7 +66,7 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         members,
         {"keep_y": "y" in kept, "keep_dscale": "drow_scale" in kept},
         shared_bytes=tiles.threads * values_per_thread * ITEMSIZE[operands.math],
-        resident=_resident_threads(formula, tiles),
+        resident=_resident_threads(formula, tiles, sums_columns),
     )
     finish = operands.workspace.add_up(target)
     return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums_columns))
@@ -78,9 +78,9 @@ def _turns(operands: Operands, kept: frozenset[str]) -> int:
     return 4 if is_costly else 1
 
 
-def _resident_threads(formula: Formula, tiles: Tiling) -> int:
+def _resident_threads(formula: Formula, tiles: Tiling, sums_columns: bool) -> int:
     """As many as leave each thread the registers that it needs."""
-    if tiles.height == tiles.down:
+    if tiles.height == tiles.down and not sums_columns:
         return 1024 if tiles.columns.is_scattered else 1280
     return (768 if formula.gated else 1024) - 256 * (tiles.columns.is_scattered or tiles.lookahead > 1)
 
