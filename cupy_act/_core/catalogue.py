@@ -55,10 +55,12 @@ def sigmoid(a: Array) -> Iterator[Array]:
 
 @_entry("x * sigmoid(alpha * x)", alpha=1)
 def silu(a: Array, alpha: float) -> Iterator[Array]:
-    logistic = sigmoid(a if alpha == 1 else alpha * a)
-    s = next(logistic)
-    yield a * s
-    yield s + alpha * (a * next(logistic))
+    value = a * -alpha  # one temporary, which stays in the cache
+    np.exp(value, out=value)
+    value += 1
+    yield np.divide(a, value, out=value)
+    s, slope = sigmoid(alpha * a)
+    yield s + alpha * (a * slope)
 
 
 @_entry("x * Phi(x)")

@@ -9,7 +9,7 @@ import numpy as np
 from .._core.arrays import Shape
 from .._core.dtypes import NUMPY, Array, math_dtype, name_of, rounded_once
 
-BLOCK_ELEMENTS = 1 << 15
+BLOCK_ELEMENTS = 1 << 16
 
 
 def spans(begin: int, end: int, step: int) -> Iterator[slice]:
@@ -42,6 +42,11 @@ class HostRows:
 
     def read(self, rows: slice | Array, *columns: slice) -> Array:
         return self.array[*self._index(rows), *columns]
+
+    def view(self, dtype: np.dtype[Any], rows: slice | Array, *columns: slice) -> Array | None:
+        """The block itself, to compute into, if it has this dtype and indexing would not copy it."""
+        is_view = self._outer is None and isinstance(rows, slice) and self.array.dtype == dtype
+        return self.array[rows, *columns] if is_view else None
 
     def write(self, values: Array, rows: slice | Array, *columns: slice) -> None:
         self.array[*self._index(rows), *columns] = rounded_once(values, self.array.dtype)

@@ -33,8 +33,9 @@ class Factors(NamedTuple):
     gate_is_clamped: Array | None
     up_is_clamped: Array | None
 
-    def product(self) -> Array:
-        return self.gate if self.up is None else self.gate * self.up
+    def product(self, out: Array | None = None) -> Array:
+        """In `out` if that saves a pass."""
+        return self.gate if self.up is None else np.multiply(self.gate, self.up, out=out)
 
 
 class Sheets:
@@ -112,10 +113,9 @@ class Sheets:
     def read(self, sheet: HostRows, rows: Rows, *columns: slice) -> Array:
         return sheet.read(rows, *columns).astype(self.math, copy=False)
 
-    def scaled(self, values: Array, rows: Rows) -> Array:
-        if self.scale is not None:
-            return values * self.read(self.scale, rows)[:, None, None]
-        return values if self.formula.scale is None else values * self.formula.scale
+    def scaled(self, values: Array, rows: Rows, out: Array | None = None) -> Array:
+        scale = self.formula.scale if self.scale is None else self.read(self.scale, rows)[:, None, None]
+        return values if scale is None else np.multiply(values, scale, out=out)
 
     def factors(self, expert: int, rows: Rows, columns: Columns) -> Factors:
         formula, limit = self.formula, self.formula.limit
@@ -154,12 +154,12 @@ class Sheets:
         up = u + formula.offset if formula.offset else u
         return Factors(gate, up, gate_curve, up_curve, gate_is_clamped, up_is_clamped)
 
-    def results(self) -> Iterator[tuple[Rows, Columns, Array]]:
-        """The unrounded y of the live rows."""
+    def blocks(self) -> Iterator[tuple[int, Rows, Columns]]:
+        """Of the live rows, each with its expert."""
         for segment in self.segments():
             for rows in self.live_rows(segment):
                 for columns in self.column_blocks():
-                    yield rows, columns, self.scaled(self.factors(segment.expert, rows, columns).product(), rows)
+                    yield segment.expert, rows, columns
 
 
 def _bias_row(bias: HostRows, expert: int) -> slice:
@@ -171,11 +171,14 @@ def forward(formula: Formula, arrays: Mapping[str, Array], kept: frozenset[str])
     y = sheets.sheet("y")
     assert y is not None
     saved = sheets.pair("saved_x", "saved_up")
-    for rows, columns, values in sheets.results():
+    for expert, rows, columns in sheets.blocks():
         for source, copy in zip(sheets.x, saved, strict=True):
             if source is not None and copy is not None:
                 copy.write(to_float8(sheets.read(source, rows, *columns), SAVED_DTYPE), rows, *columns)
-        y.write(values, rows, *columns)
+        target = y.view(sheets.math, rows, *columns)
+        values = sheets.scaled(sheets.factors(expert, rows, columns).product(target), rows, target)
+        if values is not target:
+            y.write(values, rows, *columns)
     sheets.fill_padding({"y": (y,), "saved_x": saved})
 
 

@@ -27,12 +27,15 @@ def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
     """And the threads to keep resident."""
     columns, resident, rows, target = operands.columns(), 1536, operands.rough_rows, operands.target
     if operands.is_transposed:
-        return tiling.narrow(columns, tiling.TRANSPOSED_LANES, 0, target), 1024
+        return tiling.narrow(columns, tiling.TRANSPOSED_LANES // 2, 0, target), resident
     if rows * columns.threads < 16 * target.busy_blocks:
         columns = operands.columns(vectors=0)  # so little work that only the time of one thread counts
     elif columns.is_scattered and columns.threads >= 4 * tiling.WARP:
         columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
-    block_threads = tiling.SMALL_BLOCK_THREADS if turns > 1 or columns.is_scattered else tiling.BLOCK_THREADS
+    is_small = rows * columns.threads < tiling.SMALL_BLOCK_THREADS * target.busy_blocks  # so spread it widely
+    block_threads = (
+        tiling.SMALL_BLOCK_THREADS if turns > 1 or columns.is_scattered or is_small else tiling.BLOCK_THREADS
+    )
     return tiling.with_turns(tiling.independent(columns, block_threads), turns, rows, target), resident
 
 
