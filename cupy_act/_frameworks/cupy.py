@@ -14,6 +14,7 @@ from .registry import Arrays
 
 cupy = import_cupy()
 
+_HELD_FOR_GRAPHS: list[Any] = []
 _dense_strides = functools.lru_cache(maxsize=256)(dense_strides)
 
 
@@ -40,7 +41,14 @@ class CupyAdapter(Eager):
 
     def copy(self, array: Any) -> Any:
         with array.device:
-            return array.view(f"u{array.itemsize}").copy().view(array.dtype)  # bfloat16 would need CUDA's headers
+            copy = array.view(f"u{array.itemsize}").copy().view(array.dtype)  # bfloat16 would need CUDA's headers
+        self.release(copy, array.data.device_id)
+        return copy
+
+    def release(self, temporary: Any, device: int) -> None:
+        """CuPy's pool knows nothing of graphs, and would hand out memory that every replay overwrites."""
+        if gpu(device).is_capturing(self.stream(device)):
+            _HELD_FOR_GRAPHS.append(temporary)
 
     def wrap(self, buffer: Buffer) -> Any:
         dtype = self.native_dtype(buffer.dtype)

@@ -49,6 +49,9 @@ class Eager(ABC):
         """An array with these values. On the CPU it may share their memory."""
         return self.wrap(Buffer.of_numpy(values))
 
+    def release(self, temporary: Any, device: int) -> None:  # noqa: B027
+        """Before a temporary is dropped. That is safe: allocators reuse it only behind the launch, on its stream."""
+
     def stream(self, device: int) -> int:
         return 0
 
@@ -100,7 +103,8 @@ class Eager(ABC):
             results[name], address = self.empty(shape, strides, dtype, device)
             addresses.append(address)
         program.launch(addresses, self.stream(device))
-        results.pop(WORKSPACE, None)  # its allocator reuses it only behind the launch, on this stream
+        if WORKSPACE in results:
+            self.release(results.pop(WORKSPACE), device)
         return results
 
     def _apart_from_outs(self, family: Family, arrays: Arrays, outs: Arrays) -> Arrays:

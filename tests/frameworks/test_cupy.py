@@ -139,6 +139,20 @@ def test_graph_capture(gpu, cupy, shape):
     assert_results(download(gpu, ca.Grads(y=y, **out)), SWIGLU.expected(arrays), arrays)
 
 
+def test_a_captured_workspace_is_not_handed_out_again(gpu, cupy):
+    given = gpu.put_all(inputs(SWIGLU, (512, 128), BF16, bias=F32))
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc), cupy.cuda.Stream(non_blocking=True) as stream:
+        ca.swiglu.backward(**given)
+        assert pool.used_bytes() == 0
+        stream.begin_capture()
+        try:
+            grads = ca.swiglu.backward(**given)
+        finally:
+            stream.end_capture()
+        assert pool.used_bytes() > grads.x.data.mem.size + grads.bias.data.mem.size
+
+
 @pytest.mark.parametrize("backend", ["cupy", "torch-cuda"], indirect=True)
 def test_first_call_of_a_new_thread(backend):
     x = backend.put(ones_and_twos((4,), 8))

@@ -100,7 +100,8 @@ class CuPy(Backend):
 
         super().__init__()
         self.cupy = cupy
-        if os.environ.get("CUPY_ACT_TEST_NO_POOL") == "1":
+        self.is_sanitized = os.environ.get("CUPY_ACT_TEST_NO_POOL") == "1"
+        if self.is_sanitized:
             cupy.cuda.set_allocator(None)  # a pool hides overruns from compute-sanitizer
 
     def _upload(self, data):
@@ -121,6 +122,8 @@ class CuPy(Backend):
             return np.empty(array.shape, array.dtype)
         reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
         low, high = sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + array.itemsize
+        if self.is_sanitized and high - low > array.nbytes:  # initcheck would report this copy reading the gaps
+            return array.view(f"u{array.itemsize}").copy().get().view(array.dtype)
         data = self.cupy.ndarray((high - low,), np.uint8, array.data + low).get()
         return np.ndarray(array.shape, array.dtype, data, -low, array.strides)
 
