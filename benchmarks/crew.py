@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from cupy_act._cuda.gpu import gpu
+
 from .activation import Call, ours
 from .bench import Bench
 from .harness import OURS, Case, judge, run_contenders
-from .peers import load
 from .warmup import become_worker, end
 
 INDUCTOR_LAUNCH = "torch._inductor.runtime.triton_heuristics.CachingAutotuner.run"
@@ -27,10 +28,9 @@ TURN_SECONDS = 15  # A process that holds the GPU for longer is ended, which fre
 
 
 def _silence_rehearsals(bench: Bench) -> None:
-    """Must come before cupy_act's first call on the GPU, which takes hold of CuPy's launch function."""
-    driver = load("cupy").cuda.driver
-    launch = driver.launchKernel
-    driver.launchKernel = lambda *arguments: None if bench.rehearsing else launch(*arguments)
+    card = gpu(0)
+    launch = card.launch
+    card.launch = lambda *arguments: None if bench.rehearsing else launch(*arguments)
 
 
 def rehearse(bench: Bench, case: Case) -> None:

@@ -264,7 +264,8 @@ def _speed(bench: Bench) -> Iterator[Case]:
         yield _timed(bench, call, _fla(bench, call), share_of_limit(0.88))
     call = Call(CONV, backward=True)
     yield _timed(bench, call, _fla(bench, call), share_of_limit(0.75), times_fastest_peer(0.333))
-    yield _timed(bench, replace(call, packed=True), (), share_of_limit(0.75))
+    call = replace(call, packed=True)
+    yield _timed(bench, call, _fla(bench, call), share_of_limit(0.75))
     for op, width, backward in itertools.product((L2, GATED), (64, 128, 256), (False, True)):
         call = Call(op, backward, width)
         yield _timed(bench, call, _fla(bench, call), share_of_limit(0.93), times_fastest_peer(1.02))

@@ -16,7 +16,7 @@ from . import deltanet, fp8
 
 LARGE = 200e6  # From this traffic on, the limit is in reach.
 MOST_ROWS = 1 << 20
-WIDTHS = (8, 24, 64, 100, 257, 768, 1023, 3420, 4096, 11008, 28671, 65536)
+WIDTHS = (8, 24, 64, 65, 100, 257, 768, 1023, 3420, 4096, 11008, 28671, 65536)
 FORWARD, BACKWARD, WITH_BIAS = KINDS = ({}, {"backward": True}, {"backward": True, "bias": True})
 FP8_JOBS = {
     "block128": ((1, 4096), (300, 3420), (MOST_ROWS, 128), (65536, 1023), (16384, 3420), (1024, 65536)),

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from .. import peers
 from ..activation import ALIGNED_SHAPES, DECODING_SHAPE, ODD_SHAPE, STANDARD_SHAPES, Call, timed_case
 from ..bench import Bench
-from ..harness import Case, Contender, share_of_limit, times_fastest_peer
+from ..harness import Case, Contender, Trial, share_of_limit, times_fastest_peer
 
 LAYOUTS = ({}, {"separate": True}, {"interleave": 1}, {"interleave": 32})
 # No 16-bit value equals it, so it does not matter which way a peer's gradient goes at the bound.
@@ -26,6 +27,16 @@ def _peers(bench: Bench, call: Call) -> tuple[Contender, ...]:
     return tuple(make(bench, call) for make in makers)
 
 
+def _behind_another_kernel(bench: Bench, contender: Contender) -> Contender:
+    """cupy_act's launches overlap one another, which a kernel of PyTorch's between them prevents."""
+
+    def prepare() -> Trial:
+        trial, other = contender.prepare(), torch.zeros(4096, device=bench.device)
+        return replace(trial, run=lambda: (other.add_(1), trial.run())[1])
+
+    return replace(contender, prepare=prepare)
+
+
 def cases(bench: Bench) -> Iterator[Case]:
     def case(call: Call, *targets) -> Case:
         return timed_case(bench, call, targets, _peers(bench, call))
@@ -38,7 +49,9 @@ def cases(bench: Bench) -> Iterator[Case]:
         yield case(Call("swiglu", ODD_SHAPE, backward), times_fastest_peer(1.02))
     # Decoding's inputs stay in the L2, as they do just after the projection that made them.
     for backward in directions:
-        yield case(Call("swiglu", DECODING_SHAPE, backward), times_fastest_peer(1.05))
+        yield (alone := case(Call("swiglu", DECODING_SHAPE, backward), times_fastest_peer(1.05)))
+        mine, *others = (_behind_another_kernel(bench, contender) for contender in (alone.ours, *alone.peers))
+        yield replace(alone, name=f"{alone.name}/behind_add", ours=mine, peers=tuple(others))
     for shape in STANDARD_SHAPES:
         targets = [share_of_limit(0.88)] if shape in ALIGNED_SHAPES else []
         yield case(Call("swiglu", shape, backward=True, bias=True), *targets)

@@ -18,6 +18,18 @@ template <class Total> struct EvenBands : Total {
   }
 };
 
+// Each `together` bands share a span of rows and take turns down it, blockDim.y rows at a time.
+struct InterleavedBands {
+  i64 height;
+  Divisor together;
+
+  template <class Index> DEVICE Band<Index> find(Index number, Index rows) const {
+    Index span = together.divide(number), count = Index(together.value), span_rows = count * Index(height);
+    Index end = lesser((span + 1) * span_rows, rows);
+    return {span * span_rows + (number - span * count) * Index(blockDim.y), end, end, 0};
+  }
+};
+
 // An array of several axes, read by flat position.
 template <class Shape, class Values> struct Flattened {
   Shape shape;

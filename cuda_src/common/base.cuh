@@ -10,6 +10,7 @@ using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define KEEP_ROLLED _Pragma("unroll 1")
 
 enum : int { warp_size = 32 };
 

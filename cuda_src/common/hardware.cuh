@@ -13,6 +13,15 @@
 #define LAUNCH_BOUNDS(threads, blocks) \
   __launch_bounds__(threads, threads * blocks > MOST_RESIDENT ? MOST_RESIDENT / threads : blocks)
 
+// From sm_90 on a kernel is launched while the one before it ends, and must wait here before it touches memory.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch_to_l2(const char* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // Volatile keeps loads ahead of stores, which working in place relies on.
 template <int Bytes> DEVICE Bits<Bytes> load_bits(const char* from) {
   Bits<Bytes> bits;

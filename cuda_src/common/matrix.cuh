@@ -15,6 +15,8 @@ template <class Index, int Chunk, int Chunks, int Step, bool Ragged> struct Lane
   DEVICE bool has(int i) const { return distance(Ragged ? i : i / Chunk * Chunk) < width - first; }
   // The same for the thread and its neighbours, so that a warp does not run both ways.
   DEVICE bool strip_is_whole() const { return Chunks * Step <= width - first + first % Step; }
+  // One column for each thread, evenly spaced along the strip.
+  DEVICE Index landmark() const { return first + Index(u64(first) % Step) * (Chunks - 1); }
   // The same columns in a row that has N values for each.
   template <int N> DEVICE Lane<Index, N * Chunk, Chunks, N * Step, Ragged> times() const { return {N * first, N * width}; }
 };
@@ -39,6 +41,16 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
     char* at = base + offset + column_bytes;  // the same for every row, so a loop computes it once
     UNROLL for (int axis = 0; axis < Rank; ++axis) at = stepped(at, row.at[axis], strides[axis]);
     return at;
+  }
+
+  DEVICE Stride column_stride() const { return Strided ? strides[Rank - !Strided] : Stride(sizeof(T)); }
+
+  // The rows at one index of the first axis, from one column on. A loop over them has less to compute.
+  template <class Index> DEVICE Matrix<T, 1, Access, Strided, Stride> sheet(Index index, Index column) const {
+    static_assert(Rank == 2);
+    char* first = start(Row<Index, 2>{index, 0}, i64(column) * column_stride());
+    if constexpr (Strided) return {first, 0, {strides[1], strides[2]}};
+    else return {first, 0, {strides[1]}};
   }
 
   // For arrays with one value per row.
@@ -67,10 +79,15 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
     visit(lane, row, map, whole, [&](int i, char* to) { store_value<T>(to, values[i]); });
   }
 
+  template <class L, class R, class Map = SameColumn>
+  DEVICE void prefetch(const L& lane, const R& row, const Map& map = {}) const {
+    if (!Strided && lane.landmark() < lane.width) prefetch_to_l2(start(row, i64(map(lane.landmark())) * sizeof(T)));
+  }
+
   // Calls whole(i, address) for each full access within the row, and single(i, address) for each element of its tail.
   template <class L, class R, class Map, class Whole, class Single>
   DEVICE void visit(const L& lane, const R& row, const Map& map, Whole whole, Single single) const {
-    Stride stride = Strided ? strides[Rank - !Strided] : Stride(sizeof(T));
+    Stride stride = column_stride();
     char* first = start(row, same<Map, SameColumn> ? i64(lane.first) * stride : 0);
     auto address = [&](int i) {
       if constexpr (!same<Map, SameColumn>)
@@ -102,6 +119,8 @@ struct Absent {
   };
 
   template <class... Any> DEVICE Zero load(const Any&...) const { return {}; }
+  template <class... Any> DEVICE Absent sheet(const Any&...) const { return {}; }
+  template <class... Any> DEVICE void prefetch(const Any&...) const {}
   template <class... Any> DEVICE void store(const Any&...) const {}
 };
 

@@ -23,6 +23,11 @@ template <class Gate, class Up, class Map> struct Pair : Map {
     return Both<decltype(gate), decltype(up)>{gate, up};
   }
 
+  template <class L, class R> DEVICE void prefetch(const L& lane, const R& row) const {
+    gates.prefetch(lane, row, map());
+    ups.prefetch(lane, row, map());
+  }
+
   template <class L, class R, class Math>
   DEVICE void store(const L& lane, const R& row, const Math* gate, const Math* up) const {
     gates.store(lane, row, gate, map());
@@ -51,6 +56,10 @@ template <class Packed, int Run, bool GateFirst> struct Woven {
     template <class Math> DEVICE Math gate(int i) const { return values.template get<Math>(position(i, true)); }
     template <class Math> DEVICE Math up(int i) const { return values.template get<Math>(position(i, false)); }
   };
+
+  template <class L, class R> DEVICE void prefetch(const L& lane, const R& row) const {
+    packed.prefetch(lane.template times<2>(), row);
+  }
 
   template <class L, class R> DEVICE auto load(const L& lane, const R& row) const {
     auto values = packed.load(lane.template times<2>(), row);

@@ -3,7 +3,7 @@
 #pragma once
 #include "common/bands.cuh"
 
-// P gives Index, chunk, chunks, strip, ragged, rows, width, tiles and bands. `strip` adjacent threads share
+// P gives Index, chunk, chunks, strip, ragged, rows, width, tiles, bands and ahead. `strip` adjacent threads share
 // strip * chunks * chunk adjacent columns.
 template <class P> struct Tile {
   using Index = typename P::Index;
@@ -11,6 +11,7 @@ template <class P> struct Tile {
   static constexpr int size = Columns::size;
 
   Index number, band_number, thread;  // thread: counted along the whole row
+  Index step;  // from one of the thread's rows to its next
   Band<Index> band;
   Columns lane;
 
@@ -19,26 +20,27 @@ template <class P> struct Tile {
     number = Index(blockIdx.x) - band_number * Index(p.tiles.value);
     thread = number * Index(blockDim.x) + Index(threadIdx.x);
     band = p.bands.find(band_number, Index(p.rows));
+    step = Index(blockDim.y);
+    if constexpr (P::interleaves) step *= Index(p.bands.together.value);
     Index in_strip = Index(u64(thread) % P::strip);
     lane = {(thread - in_strip) * size + in_strip * P::chunk, Index(p.width)};
+  }
+
+  // Has the L2 cache fetch a later row of each array, which takes no registers. What follows a tall band that is not
+  // interleaved has been read already.
+  template <class... Arrays> DEVICE void prefetch_after(Index row, const P& p, const Arrays&... arrays) const {
+    if constexpr (P::has_ahead) {
+      Index later = row + Index(p.ahead), end = P::loops && !P::interleaves ? band.live_end : Index(p.rows);
+      if (later < end) (arrays.prefetch(lane, p.outer.split(later)), ...);
+    }
   }
 
   // Calls use(row, fetch(row)) for each of this thread's rows. Every thread of the block makes the same number of
   // calls, so `use` may hold barriers, and it must expect rows past the band's end.
   template <class Fetch, class Use> DEVICE void for_each_row(Fetch fetch, Use use) const {
-    Index down = Index(threadIdx.y), step = Index(blockDim.y);
+    Index down = Index(threadIdx.y);
     if constexpr (!P::loops) {
       use(band.begin + down, fetch(band.begin + down));
-    } else if constexpr (P::lookahead == 2) {  // unrolled, since copying a row that is in flight would wait for it
-      auto even = fetch(band.begin + down), odd = fetch(band.begin + down + step);
-      for (Index top = band.begin; top < band.end; top += 2 * step) {
-        auto current = even;
-        even = fetch(top + down + 2 * step);
-        use(top + down, current);
-        current = odd;
-        odd = fetch(top + down + 3 * step);
-        use(top + down + step, current);
-      }
     } else {
       auto next = fetch(band.begin + down);
       for (Index top = band.begin; top < band.end; top += step) {

@@ -1,7 +1,8 @@
 // y[t] = f(z[t]) with z[t] = bias + sum over i of weight[i] x[t - K + 1 + i], and with a dy its gradients.
 //
 // A thread keeps a few channels' weights, and slides a window of x along a piece of time. Backward also slides one
-// of dz, since dx[t - K + 1] = sum over i of weight[i] dz[t - i], and so runs K - 1 steps past the piece.
+// of dz, since dx[t - K + 1] = sum over i of weight[i] dz[t - i], and so runs K - 1 steps past the piece. It
+// owns the tokens of those steps, in place of its own first K - 1, unless no piece comes before it.
 // The tile's rows are pieces.
 #pragma once
 #include "common/reduce.cuh"
@@ -11,12 +12,13 @@
 template <class P> struct Convolution {
   using Index = typename P::Index;
   using Math = typename P::Math;
+  using Columns = typename Tile<P>::Columns;
   using Where = Row<Index, 2>;
   static constexpr int size = Tile<P>::size, taps = P::taps, batch = P::batch;
   static constexpr int overrun = P::has_dx || P::has_dhistory ? taps - 1 : 0;
 
   const P& p;
-  typename Tile<P>::Columns lane;
+  Columns lane;
   Math weight[taps][size], bias[size];
   Math window[taps][size], dz[taps][size];  // the newest last
   Math weight_sums[size * taps] = {}, bias_sums[size] = {};
@@ -45,54 +47,62 @@ template <class P> struct Convolution {
     return {piece.sequence, Index(p.history_length) + t - piece.start};
   }
 
-  struct Batch {
-    decltype(P::x.load(lane, Where())) x[batch];
-    decltype(P::dy.load(lane, Where())) dy[batch];
+  // The thread's columns of the arrays that are shaped like x, in one piece's batch. They are indexed by time.
+  struct Sheets {
+    Columns lane;
+    decltype(P::x.sheet(0, 0)) x;
+    decltype(P::dy.sheet(0, 0)) dy;
+    decltype(P::y.sheet(0, 0)) y;
+    decltype(P::dx.sheet(0, 0)) dx;
+
+    DEVICE Sheets(const P& p, const Columns& all, Index batch)
+        : lane{0, all.width - all.first}, x(p.x.sheet(batch, all.first)), dy(p.dy.sheet(batch, all.first)),
+          y(p.y.sheet(batch, all.first)), dx(p.dx.sheet(batch, all.first)) {}
   };
 
-  DEVICE Batch fetch(const Piece<Index>& piece, Index first, Index end) const {
-    Batch loaded;
-    UNROLL for (int j = 0; j < batch; ++j) {
-      if (first + j >= end) continue;
-      loaded.x[j] = p.x.load(lane, Where{piece.batch, first + j});
-      loaded.dy[j] = p.dy.load(lane, Where{piece.batch, first + j});
+  struct Token {
+    decltype(P::x.load(lane, Where())) x;
+    decltype(P::dy.load(lane, Where())) dy;
+
+    DEVICE void fetch(const Sheets& sheets, Index t, Index end) {
+      if (t >= end) return;
+      x = sheets.x.load(sheets.lane, Row<Index>{t});
+      dy = sheets.dy.load(sheets.lane, Row<Index>{t});
     }
-    return loaded;
-  }
+  };
 
   static DEVICE void slide(Math (&rows)[taps][size]) {
     UNROLL for (int k = 0; k + 1 < taps; ++k)
       UNROLL for (int i = 0; i < size; ++i) rows[k][i] = rows[k + 1][i];
   }
 
-  template <class X, class Dy> DEVICE void step(const Piece<Index>& piece, Index t, const X& x, const Dy& dy) {
+  // Slides the windows to token t, which may be past the sequence's end. Its owner also stores y and adds to the sums.
+  DEVICE void step(const Sheets& sheets, Index t, const Token& token, bool exists, bool is_owned) {
     slide(window);
     slide(dz);
-    unpack(x, window[taps - 1]);
+    unpack(token.x, window[taps - 1]);
     Math y[size];
     UNROLL for (int i = 0; i < size; ++i) {
       Math z = bias[i];
       UNROLL for (int k = 0; k < taps; ++k) z += weight[k][i] * window[k][i];
       Curve<Math> f = p.function(z);
       y[i] = f.value;
-      dz[taps - 1][i] = t < piece.stop ? f.slope * dy.template get<Math>(i) : 0;
+      dz[taps - 1][i] = exists ? f.slope * token.dy.template get<Math>(i) : 0;
     }
-    if (t < piece.end) {
-      p.y.store(lane, Where{piece.batch, t}, y);
-      UNROLL for (int i = 0; i < size; ++i) {
-        bias_sums[i] += dz[taps - 1][i];
-        UNROLL for (int k = 0; k < taps; ++k) weight_sums[i * taps + k] += dz[taps - 1][i] * window[k][i];
-      }
+    if (!exists || !is_owned) return;
+    sheets.y.store(sheets.lane, Row<Index>{t}, y);
+    UNROLL for (int i = 0; i < size; ++i) {
+      bias_sums[i] += dz[taps - 1][i];
+      UNROLL for (int k = 0; k < taps; ++k) weight_sums[i * taps + k] += dz[taps - 1][i] * window[k][i];
     }
-    if constexpr (P::has_dx || P::has_dhistory) store_dx(piece, t - overrun);
   }
 
-  DEVICE void store_dx(const Piece<Index>& piece, Index t) const {
+  // The gradient of the oldest x in the window.
+  template <class Array, class R> DEVICE void store_gradient(const Array& array, const Columns& columns, R row) const {
     Math dx[size] = {};
     UNROLL for (int k = 0; k < taps; ++k)
       UNROLL for (int i = 0; i < size; ++i) dx[i] += weight[k][i] * dz[taps - 1 - k][i];
-    if (t >= piece.begin && t < piece.end) p.dx.store(lane, Where{piece.batch, t}, dx);
-    if (P::has_dhistory && t < piece.start) p.dhistory.store(lane, in_history(piece, t), dx);
+    array.store(columns, row, dx);
   }
 
   // Oldest first: the new history may be the old one, whose rows only ever move toward the front.
@@ -129,14 +139,33 @@ template <class P> struct Convolution {
       return;
     }
     if (piece.begin >= piece.end && !piece.is_first()) return;
-    Index last = piece.end + overrun, loads_end = lesser(last, piece.stop);
-    Batch next = fetch(piece, piece.begin, loads_end);
+    Sheets sheets(p, lane, piece.batch);
+    Index t = piece.begin + overrun, last = piece.end + overrun, loads_end = lesser(last, piece.stop);
+    Token opening[taps], next[batch];
+    UNROLL for (int j = 0; j < overrun; ++j) opening[j].fetch(sheets, piece.begin + j, loads_end);
+    UNROLL for (int j = 0; j < batch; ++j) next[j].fetch(sheets, t + j, loads_end);
     if (piece.is_first()) open_windows(p.history, in_history(piece, piece.start));
     else open_windows(p.x, Where{piece.batch, piece.begin});
-    for (Index first = piece.begin; first < last; first += batch) {
-      Batch current = next;
-      next = fetch(piece, first + batch, loads_end);
-      UNROLL for (int j = 0; j < batch; ++j) step(piece, first + j, current.x[j], current.dy[j]);
+
+    UNROLL for (int j = 0; j < overrun; ++j) {
+      step(sheets, piece.begin + j, opening[j], piece.begin + j < piece.stop, piece.is_first());
+      if (piece.is_first()) store_gradient(p.dhistory, lane, in_history(piece, piece.start + j - overrun));
+    }
+    for (; t + batch <= loads_end; t += batch) {  // most tokens, and none needs a test
+      Token current[batch];
+      UNROLL for (int j = 0; j < batch; ++j) {
+        current[j] = next[j];
+        next[j].fetch(sheets, t + batch + j, loads_end);
+      }
+      UNROLL for (int j = 0; j < batch; ++j) {
+        step(sheets, t + j, current[j], true, true);
+        store_gradient(sheets.dx, sheets.lane, Row<Index>{t + j - overrun});
+      }
+    }
+    KEEP_ROLLED for (; t < last; ++t) {
+      step(sheets, t, next[0], t < piece.stop, true);
+      store_gradient(sheets.dx, sheets.lane, Row<Index>{t - overrun});
+      UNROLL for (int j = 0; j + 1 < batch; ++j) next[j] = next[j + 1];
     }
     if (piece.is_first()) finish_history(piece);
   }

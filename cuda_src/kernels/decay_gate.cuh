@@ -26,6 +26,7 @@ template <class P> DEVICE void decay_gate(const P& p) {
     Inputs in;
     in.where = p.outer.split(row);
     if (row < tile.band.end) in.x = p.x.load(tile.lane, in.where), in.dy = p.dy.load(tile.lane, in.where);
+    tile.prefetch_after(row, p, p.x, p.dy);
     return in;
   };
   tile.for_each_row(fetch, [&](Index row, const Inputs& in) {

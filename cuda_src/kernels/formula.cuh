@@ -69,6 +69,7 @@ template <class P> struct RowInputs {
     x = p.x.load(tile.lane, where);
     dy = p.dy.load(tile.lane, where);
     scale = p.scale.load(where);
+    tile.prefetch_after(row, p, p.x, p.dy);
   }
 
   DEVICE Math scaled(Math value) const {

@@ -31,6 +31,7 @@ template <class P> struct NormInputs {
     x = p.x.load(tile.lane, where);
     gate = p.gate.load(tile.lane, where);
     dy = p.dy.load(tile.lane, where);
+    tile.prefetch_after(row, p, p.x, p.gate, p.dy);
   }
 
   static DEVICE Math weight(const P& p, const Weights& weights, int i) {

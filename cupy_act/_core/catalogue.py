@@ -3,6 +3,7 @@
 A twin yields the value and then the slope, so a forward call never pays for the slope.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -20,6 +21,7 @@ class Function(NamedTuple):
     functor: str  # a class template with one member for each parameter, in order
     cuda: str  # the source that defines it
     parameters: tuple[str, ...] = ()
+    takes_out: bool = False  # the curve can build its value in an array `out`, apart from its argument
 
 
 CATALOGUE: dict[str, Function] = {}
@@ -32,7 +34,8 @@ def _entry(formula: str, *required: str, **defaults: float) -> Callable[[Curve],
     def register(curve: Curve) -> Curve:
         name = curve.__name__
         functor, cuda = name.title().replace("_", ""), f'#include "activations/{name}.cuh"'
-        CATALOGUE[name] = Function(formula, curve, functor, cuda, (*required, *defaults))
+        takes_out = "out" in inspect.signature(curve).parameters
+        CATALOGUE[name] = Function(formula, curve, functor, cuda, (*required, *defaults), takes_out)
         if not required:
             UNARY_OPS[name] = {key: float(value) for key, value in defaults.items()}
         return curve
@@ -54,8 +57,8 @@ def sigmoid(a: Array) -> Iterator[Array]:
 
 
 @_entry("x * sigmoid(alpha * x)", alpha=1)
-def silu(a: Array, alpha: float) -> Iterator[Array]:
-    value = a * -alpha  # one temporary, which stays in the cache
+def silu(a: Array, alpha: float, *, out: Array | None = None) -> Iterator[Array]:
+    value = np.multiply(a, -alpha, out=out)
     np.exp(value, out=value)
     value += 1
     yield np.divide(a, value, out=value)

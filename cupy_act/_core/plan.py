@@ -11,11 +11,15 @@ Parts = tuple[bytes | str, ...]
 
 
 class Target(NamedTuple):
-    """What plans are sized for. It is the same on every card, so the order of sums is too. Tests shrink it."""
+    """What plans are sized for. Tests shrink it."""
 
     busy_blocks: int = 1024  # enough blocks to fill a large GPU
     narrow_index_limit: int = 2**30  # rows and columns below this are counted in 32 bits
     partial_sum_bytes: int = 24 << 20  # for each kind of partial sum
+    summing_blocks: int = 264  # how many blocks that sum columns an H100 runs at once
+    # Of the card at hand, or 0. They must never enlarge a workspace: JAX sizes it before the card is known.
+    processors: int = 0
+    prefetch_bytes: int = 0  # how much may wait in the L2 cache without being pushed out before its use
 
 
 class Kernel(NamedTuple):

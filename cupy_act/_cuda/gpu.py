@@ -1,6 +1,7 @@
 """One GPU, through CuPy: its context, its compiled kernels and the launch."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -12,8 +13,12 @@ from .source import COMPILE_OPTIONS, entry_name, source_of
 
 _OLDEST_ARCHITECTURE = 75
 _HARMLESS_SPILL_BYTES = 16
+_SMALLEST_PREFETCH_CACHE = 32 << 20  # a smaller one has little room beside the rows in flight
 _INSTALL = 'install cupy_act with the extra for your driver: pip install ".[cuda12]" or ".[cuda13]" in its checkout'
 _CACHE = "cupy_act: CuPy cannot write its kernel cache ({}); set CUPY_CACHE_DIR to a writable folder"
+
+# A CUlaunchAttribute that sets PROGRAMMATIC_STREAM_SERIALIZATION: the launch overlaps the end of the kernel before it.
+_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
 
 
 class Device(Protocol):
@@ -22,7 +27,8 @@ class Device(Protocol):
     target: Target
     context: int
     current_context: Callable[[], int]
-    launch: Callable[..., None]  # with cuLaunchKernel's arguments
+    attributes: tuple[int, int]  # the address and the number of every launch's attributes
+    launch: Callable[..., int | None]  # cuLaunchKernelEx
 
     def current(self) -> contextlib.AbstractContextManager[None]: ...
 
@@ -39,18 +45,20 @@ def import_cupy() -> Any:
     return cupy
 
 
+def _launch_function() -> Callable[..., int | None]:
+    """CuPy has no launch that takes attributes, so this one comes from the driver that CuPy has loaded."""
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuLaunchKernelEx
+
+
 def _refuse_forked() -> int:
     raise RuntimeError('cupy_act: a process forked after CUDA was used cannot use the GPU; start workers with "spawn"')
 
 
 class Gpu:
-    target = Target()
-
     def __init__(self, number: int) -> None:
         self._cupy = cupy = import_cupy()
         self._driver, self._runtime = cupy.cuda.driver, cupy.cuda.runtime
         self.current_context = self._driver.ctxGetCurrent
-        self.launch = self._driver.launchKernel
         self._functions: dict[Kernel, Any] = {}
         self._lock = threading.Lock()
 
@@ -62,6 +70,14 @@ class Gpu:
         architecture = int(cupy.cuda.Device(number).compute_capability)
         if architecture < _OLDEST_ARCHITECTURE:
             raise RuntimeError(f"cupy_act needs a GPU of sm_{_OLDEST_ARCHITECTURE} or later, got sm_{architecture}")
+        processors, cache = (
+            self._runtime.deviceGetAttribute(attribute, number)
+            for attribute in (self._runtime.cudaDevAttrMultiProcessorCount, self._runtime.cudaDevAttrL2CacheSize)
+        )
+        self.target = Target(processors=processors, prefetch_bytes=cache // 10 * (cache >= _SMALLEST_PREFETCH_CACHE))
+        self.launch = _launch_function()
+        starts_early = architecture >= 90 and self._runtime.driverGetVersion() >= 12030  # older graphs cannot record it
+        self.attributes = ctypes.addressof(_EARLY_START), int(starts_early)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._disown)
 

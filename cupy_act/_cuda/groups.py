@@ -26,9 +26,14 @@ def offsets_of(counts: View, workspace: Workspace, index: str, *, are_offsets: b
     return Launch(kernel, parts, lambda _: 1, (WARP, 1)), offsets
 
 
+def band_count(rows: int, groups: int, height: int) -> int:
+    """Enough for any sizes: each group, and the padding, may cut one band in two."""
+    return rows // height + groups + 1
+
+
 def group_bands(offsets: View, height: int) -> Bands:
     """`height` must be a power of two."""
     groups, values = offsets.shape[0] - 1, fields.values(offsets)
     numbers = height.bit_length() - 1, groups, (1 << groups.bit_length()) >> 1
     field = fields.record("GroupBands", [values], *map(fields.integer, numbers), values)
-    return Bands(field, lambda rows: rows // height + groups + 1, groups, field)
+    return Bands(field, lambda rows: band_count(rows, groups, height), groups, field)

@@ -8,19 +8,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._core.plan import ROWS, Launch, Plan
-from .gpu import Device
+from .gpu import Device, import_cupy
 
 _PARAMETER_BYTES = 4096  # CUDA's limit
 _MOST_BLOCKS = 2**31 - 1  # likewise
 
+# A CUlaunchConfig comes before the parameters. It has the number of blocks, the other sizes of the grid and the block
+# with the bytes of shared memory, and the stream; then the attributes' address and number.
+_CONFIG_UP_TO_ATTRIBUTES, _ATTRIBUTES = "I24s4xQ", "QI4x"
+_CONFIG_BYTES = struct.calcsize(_CONFIG_UP_TO_ATTRIBUTES + _ATTRIBUTES)
+
 
 class _Staging(threading.local):
-    """Where parameters wait for the driver. One per thread, because a launch releases the GIL."""
+    """Where a launch's configuration and parameters wait for the driver. One per thread, because a launch releases the GIL."""
 
     def __init__(self) -> None:
-        buffer = ctypes.create_string_buffer(_PARAMETER_BYTES)
-        self.arguments = ctypes.c_void_p(ctypes.addressof(buffer))
-        self.both = memoryview(buffer), ctypes.addressof(self.arguments)
+        buffer = ctypes.create_string_buffer(_CONFIG_BYTES + _PARAMETER_BYTES)
+        parameters = ctypes.c_void_p(ctypes.addressof(buffer) + _CONFIG_BYTES)
+        self.all = memoryview(buffer), ctypes.byref(buffer), ctypes.byref(parameters)
 
 
 _staging = _Staging()
@@ -40,8 +45,9 @@ class Program:
     def _prepare(self, launch: Launch, position: dict[str, int]) -> tuple[Any, ...]:
         if launch.kernel.size > _PARAMETER_BYTES:
             raise ValueError("cupy_act: the arrays have too many axes with unrelated strides; make them contiguous")
-        layout, picks = "", []
-        for part in launch.parts:
+        sizes = struct.pack("6I", 1, 1, *launch.threads, 1, launch.shared_bytes)
+        layout, picks = _CONFIG_UP_TO_ATTRIBUTES, []
+        for part in (struct.pack(_ATTRIBUTES, *self.device.attributes), *launch.parts):
             if isinstance(part, str):
                 layout += "Q"
                 picks.append(position[part])
@@ -50,7 +56,7 @@ class Program:
                 picks.append(position[ROWS] + len(self._known))
                 self._known.append(part)
         pack, pick = struct.Struct(layout).pack_into, operator.itemgetter(*picks)
-        return self.device.load(launch.kernel), *launch.threads, launch.shared_bytes, pack, pick
+        return ctypes.c_void_p(self.device.load(launch.kernel)), sizes, pack, pick
 
     def _set_grids(self, rows: int) -> None:
         self._steps: list[Any] = []
@@ -70,8 +76,9 @@ class Program:
 
     def launch(self, addresses: list[Any], stream: int) -> None:
         """The device's context must be current."""
-        buffer, arguments = _staging.both
+        buffer, config, arguments = _staging.all
         values = addresses + self._known
-        for blocks, (function, across, down, shared_bytes, pack, pick) in self._steps:
-            pack(buffer, 0, *pick(values))
-            self.device.launch(function, blocks, 1, 1, across, down, 1, shared_bytes, stream, arguments, 0)
+        for blocks, (function, sizes, pack, pick) in self._steps:
+            pack(buffer, 0, blocks, sizes, stream, *pick(values))
+            if status := self.device.launch(config, function, arguments, None):
+                raise import_cupy().cuda.driver.CUDADriverError(status)

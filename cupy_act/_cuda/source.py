@@ -24,7 +24,10 @@ struct Params {{
 }};
 static_assert(sizeof(Params) == {size}, "the host packs another layout");
 
-extern "C" __global__ void LAUNCH_BOUNDS({threads}, {blocks}) {entry}(const Params p) {{ {name}(p); }}
+extern "C" __global__ void LAUNCH_BOUNDS({threads}, {blocks}) {entry}(const Params p) {{
+  await_earlier_kernels();
+  {name}(p);
+}}
 """
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .._core.arrays import Shape, View, ceil_div, next_power_of_two, round_up
+from .._core.arrays import VECTOR_BYTES, Shape, View, ceil_div, next_power_of_two, round_up
 from .._core.catalogue import Function
 from .._core.plan import Launch, Target
 from . import fields
@@ -63,6 +63,8 @@ class Columns(NamedTuple):
         chunks = max(per_thread // chunk, 1)
         if chunks == 1:
             return cls(width, chunk, 1, 1, runs)
+        if chunks == 8 and runs <= WARP * 9:
+            chunks = 9  # one more spares a second warp that would be nearly idle
         strip = min(WARP, next_power_of_two(ceil_div(runs, min(chunks, 5))))  # longer strips coalesce better
         strips = ceil_div(runs, strip * chunks)
         return cls(width, chunk, ceil_div(runs, strips * strip), strip, strips * strip)
@@ -83,7 +85,8 @@ class Tiling(NamedTuple):
     down: int
     height: int  # rows of a band
     row_lanes: int = 1  # the lanes of a warp that share a row, where rows are reduced
-    lookahead: int = 1  # rows in flight during the arithmetic of a thread that has several: 1 or 2
+    interleaved: int = 0  # bands that take turns down one span of rows, or 0 if each has a span to itself
+    ahead: int = 0  # with each row, a thread has the L2 cache fetch the one this far on; or 0
 
     @property
     def tiles(self) -> int:
@@ -92,6 +95,10 @@ class Tiling(NamedTuple):
     @property
     def threads(self) -> int:
         return self.across * self.down
+
+    def bands(self, rows: int) -> int:
+        together = max(self.interleaved, 1)
+        return ceil_div(rows, self.height * together) * together
 
     def launch_bounds(self, resident: int) -> tuple[int, int]:
         """Asks the compiler to fit about `resident` threads on a multiprocessor."""
@@ -106,7 +113,7 @@ class Tiling(NamedTuple):
             "strip": columns.strip,
             "ragged": columns.width % columns.chunk != 0,
             "loops": self.height > self.down,
-            "lookahead": self.lookahead,
+            "interleaves": self.interleaved > 0,
             "row_lanes": self.row_lanes,
             "row_spans_warps": self.row_lanes == WARP < self.across,
         }
@@ -125,6 +132,14 @@ def even_bands(height: int, live_rows: Field = fields.ABSENT) -> Bands:
     base = () if live_rows is fields.ABSENT else (live_rows,)
     field = fields.record("EvenBands", [live_rows], *base, fields.integer(height))
     return Bands(field, lambda rows: (rows + height - 1) // height)
+
+
+def plain_bands(tiles: Tiling) -> Bands:
+    """For rows that are all live, and all of one expert."""
+    if not tiles.interleaved:
+        return even_bands(tiles.height)
+    members = fields.integer(tiles.height), fields.divisor(tiles.interleaved)
+    return Bands(fields.record("InterleavedBands", [], *members), tiles.bands)
 
 
 def launch_tiles(
@@ -152,6 +167,7 @@ def launch_tiles(
             "bands": bands.field,
             "outer": fields.outer(outer),
             **members,
+            "ahead": fields.integer(tiles.ahead) if tiles.ahead else fields.ABSENT,
         },
         launch_bounds=tiles.launch_bounds(resident // 2 if types.get("Math") == "double" else resident),
         functions=functions,
@@ -203,12 +219,12 @@ def narrow(columns: Columns, lanes: int, rows: int, target: Target) -> Tiling:
     return Tiling(columns, across, down, down, min(across, WARP))
 
 
-def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target, lanes: int = SUMMING_LANES) -> Tiling:
+def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target) -> Tiling:
     """For sums down the columns, which a thread keeps in registers while it walks down a band.
 
     Each band leaves `band_bytes` of partial sums.
     """
-    return in_tall_bands(narrow(columns, lanes, rows, target), rows, band_bytes, target)
+    return in_interleaved_bands(narrow(columns, SUMMING_LANES, rows, target), rows, band_bytes, target)
 
 
 def in_tall_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:
@@ -218,8 +234,35 @@ def in_tall_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> 
     height = min(down * SUMMING_TURNS, tallest)
     while height > 4 * down and ceil_div(rows, height) * tiles.tiles < target.busy_blocks:
         height //= 2
-    lookahead = 1 if tiles.columns.is_scattered or tiles.columns.per_thread > 8 else 2  # as registers allow
-    return within_budget(tiles._replace(down=down, height=height, lookahead=lookahead), rows, band_bytes, target)
+    ahead = down if target.prefetch_bytes else 0
+    return within_budget(tiles._replace(down=down, height=height, ahead=ahead), rows, band_bytes, target)
+
+
+def in_interleaved_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:
+    """Tall bands of any height, laid out so that the blocks that run together read one stretch of memory."""
+    tall = in_tall_bands(tiles, rows, band_bytes, target)
+    together = target.summing_blocks // tall.tiles
+    if together < 4 or tall.across > WARP:
+        return tall  # their rows are long stretches already
+    steps, most_spans = ceil_div(rows, together * tall.down), target.partial_sum_bytes // max(together * band_bytes, 1)
+    if steps < SUMMING_TURNS // 2 or not most_spans:
+        return tall
+    turns = SUMMING_TURNS * (2 if tall.down >= WARP else 1)  # a deep block takes longer to add up
+    height = tall.down * ceil_div(steps, min(ceil_div(steps, turns), most_spans))
+    return tall._replace(height=height, interleaved=together, ahead=tall.ahead * together)
+
+
+def has_short_loads(tiles: Tiling, reads: Sequence[View]) -> bool:
+    return tiles.columns.chunk * max(view.itemsize for view in reads) < VECTOR_BYTES
+
+
+def prefetching(tiles: Tiling, rows: int, reads: Sequence[View], distance: int) -> Tiling:
+    """For threads of one row each that keep too few bytes in flight: they prefetch `distance` bytes on."""
+    width = tiles.columns.width
+    if width < 2 * WARP or tiles.height > tiles.down or any(view.strides[-1] != view.itemsize for view in reads):
+        return tiles
+    ahead = distance // (width * sum(view.itemsize for view in reads))
+    return tiles._replace(ahead=ahead) if rows > 8 * ahead else tiles
 
 
 def within_budget(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:

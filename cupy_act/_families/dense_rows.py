@@ -30,6 +30,11 @@ class DenseRows:
         one_vector = VECTOR_BYTES // self._views["x"].itemsize
         return Columns.spread(self.width, tiling.common_chunk(self._views.values(), one_vector), one_vector * vectors)
 
+    def prefetching(self, tiles: Tiling) -> Tiling:
+        reads = [self._views[name] for name in ("x", "gate", "dy") if name in self._views]
+        distance = self.target.prefetch_bytes if tiling.has_short_loads(tiles, reads) else 0
+        return tiling.prefetching(tiles, self.rough_rows, reads, distance)
+
     def launch(
         self,
         name: str,
@@ -45,7 +50,7 @@ class DenseRows:
         return tiling.launch_tiles(
             name,
             tiles,
-            tiling.even_bands(tiles.height),
+            tiling.plain_bands(tiles),
             self._outer,
             types={"Math": C_TYPES[self.math], "Index": tiling.index_type(self.target, self.rough_rows, self.width)},
             members={**arrays, **members},

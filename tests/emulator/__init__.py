@@ -21,7 +21,7 @@ from cupy_act._frameworks.registry import RUNNERS
 from .compiler import compile_kernel, scheduler, twin_header
 
 # So small that test-sized arrays make blocks loop and partial sums outgrow their budget.
-SMALL_GPU = Target(busy_blocks=4, partial_sum_bytes=1 << 18)
+SMALL_GPU = Target(busy_blocks=4, partial_sum_bytes=1 << 18, summing_blocks=8, processors=1, prefetch_bytes=1 << 12)
 
 
 class EmulatedArray(np.ndarray):
@@ -32,8 +32,24 @@ class KernelFault(AssertionError):
     pass
 
 
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig, as cuda.h declares it."""
+
+    _fields_ = (
+        *((name, ctypes.c_uint) for name in ("blocks", "grid_y", "grid_z", "across", "down", "depth", "shared_bytes")),
+        ("stream", ctypes.c_size_t),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+def config_at(pointer):
+    return ctypes.cast(pointer, ctypes.POINTER(LaunchConfig)).contents
+
+
 class EmulatedGpu:
     context = 1
+    attributes = 0, 0
 
     def __init__(self, target, read):
         self.target, self.read = target, read
@@ -60,11 +76,12 @@ class EmulatedGpu:
                 np.ndarray(shape, np.uint8, owned, buffer.address - low, strides)[...] = 1
         self.memory.append((low, high, owned, writable))
 
-    def launch(self, function, blocks, _y, _z, across, down, _depth, shared_bytes, _stream, arguments, _extra):
+    def launch(self, config, function, arguments, _extra):
         rows = [(low, high, 0 if owned is None else owned.ctypes.data, w) for low, high, owned, w in self.memory]
         regions = np.array(rows, np.int64)
-        pointers = ctypes.c_void_p(function), ctypes.c_void_p.from_address(arguments)
-        shape = blocks, across, down, shared_bytes
+        pointers = function, ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p)).contents
+        config = config_at(config)
+        shape = config.blocks, config.across, config.down, config.shared_bytes
         fault = scheduler().emulate(*pointers, *shape, ctypes.c_void_p(regions.ctypes.data), len(rows), self.backwards)
         if fault:
             raise KernelFault(fault.decode())

@@ -5,6 +5,8 @@
 #define LAUNCH_BOUNDS(...)
 #undef UNROLL
 #define UNROLL
+#undef KEEP_ROLLED
+#define KEEP_ROLLED
 
 struct Dim { unsigned x, y; };
 extern "C" {
@@ -26,6 +28,9 @@ inline float rsqrtf(float a) { return 1 / sqrt(a); }
 inline float fabsf(float a) { return __builtin_fabsf(a); }
 inline double copysign(double a, double b) { return __builtin_copysign(a, b); }
 inline float copysignf(float a, float b) { return __builtin_copysignf(a, b); }
+
+inline void await_earlier_kernels() {}
+inline void prefetch_to_l2(const char* from) { emulated_access(from, 1, false); }
 
 template <int Bytes> Bits<Bytes> load_bits(const char* from) {
   Bits<Bytes> bits = {};

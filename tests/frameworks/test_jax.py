@@ -326,12 +326,13 @@ def test_a_bias_on_the_cpu_does_not_pull_x_off_the_gpu():
 @pytest.mark.gpu
 def test_command_buffers_replay_with_new_buffers_and_values(monkeypatch):
     from cupy_act._cuda.gpu import gpu
+    from tests.emulator import config_at
 
     launches, launch = [], gpu(0).launch
 
     def spy(*arguments):
-        launches.append(gpu(0).is_capturing(arguments[8]))
-        launch(*arguments)
+        launches.append(gpu(0).is_capturing(config_at(arguments[0]).stream))
+        return launch(*arguments)
 
     monkeypatch.setattr(gpu(0), "launch", spy)
     options = {"xla_gpu_graph_min_graph_size": 1}

@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 
 import cupy_act as ca
 from cupy_act._frameworks.jax import custom_call, handler, xla_api
-from tests.emulator import SMALL_GPU, EmulatedGpu
+from tests.emulator import SMALL_GPU, EmulatedGpu, config_at
 from tests.emulator.compiler import twin_header
 from tests.frameworks.test_jax import CASES, assert_right, put, y_and_gradients
 from tests.support.cases import F32, SWIGLU, inputs
@@ -37,7 +37,7 @@ class OtherContext(EmulatedGpu):
 
     def launch(self, *arguments):
         assert self.is_current
-        assert arguments[8] == 1234
+        assert config_at(arguments[0]).stream == 1234
         super().launch(*arguments)
 
 

@@ -10,7 +10,7 @@ import cupy_act as ca
 from cupy_act._core.plan import Target
 from cupy_act._cuda import gpu as cuda
 from tests.deltanet.cases import conv, on_backends
-from tests.emulator import EmulatedAdapter, EmulatedArray, emulating
+from tests.emulator import EmulatedAdapter, EmulatedArray, config_at, emulating
 from tests.fp8 import checks as fp8
 from tests.support.cases import BF16, F32, SWIGLU, inputs
 from tests.support.checks import check
@@ -28,7 +28,7 @@ def grids(monkeypatch):
     monkeypatch.setattr(EmulatedAdapter, "empty", lambda *_: (None, 0))
     with emulating(Target()) as gpu:
         gpu.allow = gpu.load = lambda *_: 1
-        gpu.launch = lambda _, blocks, *rest: launched.append(blocks)
+        gpu.launch = lambda config, *rest: launched.append(config_at(config).blocks)
         yield launched
 
 
@@ -98,6 +98,8 @@ def test_taps(backend):
 def cupy(monkeypatch):
     fake = MagicMock()
     monkeypatch.setattr(cuda, "import_cupy", lambda: fake)
+    monkeypatch.setattr(cuda, "_launch_function", MagicMock())
+    fake.cuda.runtime.deviceGetAttribute.return_value = 0
     return fake
 
 

@@ -66,7 +66,10 @@ def test_a_spawned_worker_on_the_gpu():
             """
             from unittest.mock import MagicMock
             cupy = sys.modules["cupy"] = MagicMock(ndarray=())
-            cupy.cuda.Device().compute_capability = "90"
+            cupy.cuda.Device().compute_capability = "80"
+            cupy.cuda.runtime.deviceGetAttribute.return_value = 0
+            import cupy_act._cuda.gpu
+            cupy_act._cuda.gpu._launch_function = MagicMock()
             calls = [lambda: gpu(0).current_context(), lambda: gpu(0).load("a new kernel")]
             """,
             id="mock",

@@ -117,7 +117,8 @@ class Sheets:
         scale = self.formula.scale if self.scale is None else self.read(self.scale, rows)[:, None, None]
         return values if scale is None else np.multiply(values, scale, out=out)
 
-    def factors(self, expert: int, rows: Rows, columns: Columns) -> Factors:
+    def factors(self, expert: int, rows: Rows, columns: Columns, spare: Array | None = None) -> Factors:
+        """The gate may be built in `spare`, which saves a temporary."""
         formula, limit = self.formula, self.formula.limit
         clamp_at = None if limit is None else formula.clamp_at
         gates, ups = self.x
@@ -134,7 +135,8 @@ class Sheets:
             gate_is_clamped, a = a > limit, np.minimum(a, limit)
         if clamp_at == "before_bias":
             a = biased(a, self.bias[0])
-        gate_curve = function_of(formula.function).curve(a, *formula.parameters)
+        function = function_of(formula.function)
+        gate_curve = function.curve(a, *formula.parameters, **({"out": spare} if function.takes_out else {}))
         gate = next(gate_curve)
         if limit is not None and clamp_at == "after_activation":
             gate_is_clamped, gate = gate > limit, np.minimum(gate, limit)
@@ -171,12 +173,14 @@ def forward(formula: Formula, arrays: Mapping[str, Array], kept: frozenset[str])
     y = sheets.sheet("y")
     assert y is not None
     saved = sheets.pair("saved_x", "saved_up")
+    is_in_place = any(np.may_share_memory(arrays["y"], arrays[name]) for name in ("x", "up") if name in arrays)
     for expert, rows, columns in sheets.blocks():
         for source, copy in zip(sheets.x, saved, strict=True):
             if source is not None and copy is not None:
                 copy.write(to_float8(sheets.read(source, rows, *columns), SAVED_DTYPE), rows, *columns)
         target = y.view(sheets.math, rows, *columns)
-        values = sheets.scaled(sheets.factors(expert, rows, columns).product(target), rows, target)
+        factors = sheets.factors(expert, rows, columns, None if is_in_place else target)
+        values = sheets.scaled(factors.product(target), rows, target)
         if values is not target:
             y.write(values, rows, *columns)
     sheets.fill_padding({"y": (y,), "saved_x": saved})

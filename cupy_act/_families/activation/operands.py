@@ -91,13 +91,28 @@ class Operands:
         members = fields.matrix(first, chunk), fields.matrix(second, chunk), map
         return fields.record("Pair", members, map, *members[:2])
 
-    def bands(self, height: int) -> Bands:
-        """Call once. `height` must be a power of two."""
+    def prefetching(self, tiles: Tiling) -> Tiling:
+        """Where a thread's loads are short, or it has just one."""
+        if self.has_padding or self.formula.interleave:
+            return tiles
+        reads = [self.views[name] for name in ("x", "x" if self.is_packed else "up", "dy") if name in self.views]
+        if tiling.has_short_loads(tiles, reads):
+            return tiling.prefetching(tiles, self.rough_rows, reads, self.target.prefetch_bytes)
+        if len(reads) == tiles.columns.chunks == 1:
+            return tiling.prefetching(tiles, self.rough_rows, reads, self.target.prefetch_bytes // 2)
+        return tiles
+
+    @property
+    def has_plain_bands(self) -> bool:
+        return not self.is_per_expert and self.given.keys().isdisjoint(("group_sizes", "row_counts"))
+
+    def bands(self, tiles: Tiling) -> Bands:
+        """Call once. Unless the bands are plain, their height must be a power of two."""
+        if self.has_plain_bands:
+            return tiling.plain_bands(tiles)
         if "group_sizes" in self.given:
-            return self._group_bands(height)
-        if "row_counts" in self.given or self.is_per_expert:
-            return self._slab_bands(height)
-        return tiling.even_bands(height)
+            return self._group_bands(tiles.height)
+        return self._slab_bands(tiles.height)
 
     def _slab_bands(self, height: int) -> Bands:
         shape, counts = self.given["x"].shape, ABSENT

@@ -14,12 +14,12 @@ from .operands import Operands
 def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
     operands = Operands(formula, views, target)
     tiles, resident = _forward_tiling(operands, _turns(operands, kept))
-    columns = tiles.columns
+    tiles, columns = operands.prefetching(tiles), tiles.columns
     members = {
         "y": fields.matrix(operands.views["y"], columns.chunk),
         "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), columns.chunk),
     }
-    bands, constants = operands.bands(tiles.height), {"keep_y": "y" in kept}
+    bands, constants = operands.bands(tiles), {"keep_y": "y" in kept}
     return operands.plan(operands.launch("activation_forward", tiles, bands, members, constants, resident=resident))
 
 
@@ -49,8 +49,8 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
     sums_columns = "dbias" in views or "dup_bias" in views
     tiles = _backward_tiling(operands, sums_down=sums_columns or sums_all_rows, sums_rows=dscale is not None)
     if not (sums_columns or sums_all_rows):
-        tiles = tiling.with_turns(tiles, _turns(operands, kept), operands.rough_rows, target)
-    bands, chunk = operands.bands(tiles.height), tiles.columns.chunk
+        tiles = operands.prefetching(tiling.with_turns(tiles, _turns(operands, kept), operands.rough_rows, target))
+    bands, chunk = operands.bands(tiles), tiles.columns.chunk
 
     dx = [operands.views.get(name) for name in ("dx", "dup")]
     dbias = [_bias_sums(operands, name, bands) for name in ("dbias", "dup_bias")]
@@ -85,7 +85,7 @@ def _resident_threads(formula: Formula, tiles: Tiling, sums_columns: bool) -> in
     """As many as leave each thread the registers that it needs."""
     if tiles.height == tiles.down and not sums_columns:
         return 1024 if tiles.columns.is_scattered else 1280
-    return (768 if formula.gated else 1024) - 256 * (tiles.columns.is_scattered or tiles.lookahead > 1)
+    return (768 if formula.gated else 1024) - 256 * (tiles.columns.is_scattered or sums_columns)
 
 
 def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) -> Tiling:
@@ -93,7 +93,10 @@ def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) ->
     lanes = tiling.TRANSPOSED_LANES if operands.is_transposed else tiling.SUMMING_LANES
     if sums_down:
         band_bytes = operands.width * (1 + operands.formula.gated) * ITEMSIZE[operands.math]
-        return tiling.summing_columns(columns, operands.rows, band_bytes, target, lanes)
+        interleaves = operands.has_plain_bands and not operands.is_transposed
+        in_bands = tiling.in_interleaved_bands if interleaves else tiling.in_tall_bands
+        tiles = in_bands(tiling.narrow(columns, lanes, operands.rows, target), operands.rows, band_bytes, target)
+        return tiles._replace(ahead=0) if "row_mask" in operands.given else tiles  # masked rows stay unread
     if operands.is_transposed:
         return tiling.narrow(columns, lanes, operands.rough_rows, target)
     return tiling.reducing_rows(columns) if sums_rows else tiling.independent(columns)

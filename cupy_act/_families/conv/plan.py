@@ -1,6 +1,6 @@
 """The CUDA plan of the convolution, forward or backward."""
 
-from ..._core.arrays import View, Views, ceil_div
+from ..._core.arrays import View, Views, ceil_div, round_up
 from ..._core.dtypes import ITEMSIZE, math_dtype
 from ..._core.functions import function_of
 from ..._core.plan import Launch, Plan, Target
@@ -13,6 +13,9 @@ from .formula import MAX_TAPS, Conv
 
 _LIKE_X = ("x", "dy", "y", "dx")
 _HISTORIES = ("history", "history_out", "dhistory")
+_BACKWARD_LENGTH = 64
+_BACKWARD_THREADS = 384  # resident on a multiprocessor
+_STEPS_TO_START = 8  # what a piece costs beyond its tokens
 
 
 def convolution(formula: Conv, views: Views, target: Target) -> Plan:
@@ -24,18 +27,22 @@ def convolution(formula: Conv, views: Views, target: Target) -> Plan:
     chunk = tiling.common_chunk([arrays[name] for name in _LIKE_X if name in arrays], channels)
     columns = Columns.spread(width, chunk, channels)
 
+    # Tokens in flight, as registers allow.
+    batch = (6 if is_backward else 8) if chunk == channels and chunk * views["x"].itemsize <= 8 else 4
     length = _piece_length(sequences * tokens * columns.threads, is_backward, target)
+    sums_per_channel = taps * ("dweight" in views) + ("dbias" in views)
+    tiles = _tiling(columns, _piece_count(views, length), width * sums_per_channel * ITEMSIZE[math], target)
+    if sums_per_channel and target.processors and length == _BACKWARD_LENGTH:
+        length = _fitted_length(views, tiles, batch, target)
+    count = _piece_count(views, length)
+    bands = ceil_div(count, tiles.height)
+
     workspace = Workspace()
     index = tiling.index_type(
         target, (sequences + 1) * (tokens + 1), width * taps, *(v.shape[0] for v in views.values())
     )
-    preparation, pieces, count = _pieces(views, length, workspace, index)
-    sums_per_channel = taps * ("dweight" in views) + ("dbias" in views)
-    tiles = _tiling(columns, count, width * sums_per_channel * ITEMSIZE[math], target)
-    bands = ceil_div(count, tiles.height)
-
+    preparation, pieces = _pieces(views, length, workspace, index)
     function, (weight, is_dense) = function_of(formula.function), _weight_rows(views["weight"])
-    batch = 8 if chunk == channels and chunk * views["x"].itemsize <= 8 else 4  # tokens in flight, as registers allow
     launch = tiling.launch_tiles(
         "causal_conv1d",
         tiles,
@@ -56,7 +63,7 @@ def convolution(formula: Conv, views: Views, target: Target) -> Plan:
         },
         functions=[function],
         shared_bytes=tiles.threads * columns.per_thread * taps * ITEMSIZE[math] if sums_per_channel else 0,
-        resident=384 if is_backward else 768,
+        resident=_BACKWARD_THREADS if is_backward else 768,
     )
     return Plan((*preparation, launch, *workspace.add_up(target)), tokens, workspace.size)
 
@@ -80,26 +87,41 @@ def _piece_length(steps: int, is_backward: bool, target: Target) -> int:
 
     Never below the taps: only a sequence's first piece may reach back into its history.
     """
-    length = 64 if is_backward else 32
+    length = _BACKWARD_LENGTH if is_backward else 32
     while length > MAX_TAPS and steps < length * target.busy_blocks * tiling.SMALL_BLOCK_THREADS:
         length //= 2
     return length
 
 
-def _pieces(views: Views, length: int, workspace: Workspace, index: str) -> tuple[list[Launch], Field, int]:
-    """The launches that must come first, the host's half of kernels/conv_pieces.cuh, and the number of pieces."""
+def _fitted_length(views: Views, tiles: Tiling, batch: int, target: Target) -> int:
+    """Backward's blocks are few and slow, so their last wave should be full. Longer pieces need less workspace."""
+    per_wave = target.processors * _BACKWARD_THREADS // tiling.SMALL_BLOCK_THREADS
+
+    def steps(length: int) -> int:
+        blocks = ceil_div(_piece_count(views, length), tiles.height) * tiles.tiles
+        return ceil_div(blocks, per_wave) * (length + _STEPS_TO_START)
+
+    if "cu_seqlens" in views:
+        return min(_BACKWARD_LENGTH, 2 * _BACKWARD_LENGTH, key=steps)
+    return min(range(round_up(_BACKWARD_LENGTH, batch), 6 * _BACKWARD_LENGTH, batch), key=steps)
+
+
+def _piece_count(views: Views, length: int) -> int:
     sequences, tokens, _ = views["x"].shape
+    if "cu_seqlens" in views:
+        return groups.band_count(tokens, views["cu_seqlens"].shape[0] - 1, length)
+    return sequences * max(ceil_div(tokens, length), 1)
+
+
+def _pieces(views: Views, length: int, workspace: Workspace, index: str) -> tuple[list[Launch], Field]:
+    """The launches that must come first, and the host's half of kernels/conv_pieces.cuh."""
+    tokens = views["x"].shape[1]
     if "cu_seqlens" not in views:
-        each = max(ceil_div(tokens, length), 1)
-        sizes = fields.integer(length), fields.integer(tokens), fields.divisor(each)
-        return [], fields.record("BatchPieces", [], *sizes), sequences * each
+        sizes = fields.integer(length), fields.integer(tokens), fields.divisor(ceil_div(tokens, length))
+        return [], fields.record("BatchPieces", [], *sizes)
     launch, offsets = groups.offsets_of(views["cu_seqlens"], workspace, index, are_offsets=True)
-    bands = groups.group_bands(offsets, length)
-    return (
-        [launch],
-        fields.record("PackedPieces", [bands.field], bands.field, fields.integer(tokens)),
-        bands.count(tokens),
-    )
+    bands = groups.group_bands(offsets, length).field
+    return [launch], fields.record("PackedPieces", [bands], bands, fields.integer(tokens))
 
 
 def _tiling(columns: Columns, pieces: int, band_bytes: int, target: Target) -> Tiling:

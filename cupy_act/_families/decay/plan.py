@@ -1,6 +1,6 @@
 """The CUDA plan of the decay gate, forward or backward."""
 
-from ..._core.arrays import Views, ceil_div
+from ..._core.arrays import Views
 from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Plan, Target
 from ..._cuda import fields, tiling
@@ -17,8 +17,8 @@ def decay_gate(views: Views, target: Target) -> Plan:
     if "da_log" in views or "ddt_bias" in views:
         tiles = tiling.summing_columns(columns, rows.rows, 2 * rows.width * ITEMSIZE[rows.math], target)
     else:
-        tiles = tiling.independent(columns)
-    bands = ceil_div(rows.rows, tiles.height)
+        tiles = rows.prefetching(tiling.independent(columns))
+    bands = tiles.bands(rows.rows)
 
     da_log = None
     if "da_log" in views:  # stored column after column, so that each head's terms follow one another

@@ -21,7 +21,9 @@ def norm(formula: Norm, views: Views, target: Target) -> Plan:
         per_thread = ceil_div(vectors, _ROW_THREADS if is_backward else _ROW_THREADS // 2)
         tiles = tiling.reducing_rows(rows.columns(min(per_thread, 4)), tiling.MAX_THREADS)
         if sums_columns:
-            tiles = tiling.in_tall_bands(tiles, rows.rows, band_bytes, target)
+            tiles = tiling.in_interleaved_bands(tiles, rows.rows, band_bytes, target)
+        else:
+            tiles = rows.prefetching(tiles)
     elif sums_columns:
         tiles = tiling.summing_columns(rows.columns(), rows.rows, band_bytes, target)
     else:
@@ -38,7 +40,7 @@ def norm(formula: Norm, views: Views, target: Target) -> Plan:
     if not fits_a_block:
         sweep = tiling.reducing_rows(rows.columns()._replace(threads=_ROW_THREADS))
         launches.append(rows.launch("norm_row_sums", sweep, members, functions=[function], resident=1024))
-    partials = rows.workspace.partials_for(views.get("dweight"), ceil_div(rows.rows, tiles.height), rows.math)
+    partials = rows.workspace.partials_for(views.get("dweight"), tiles.bands(rows.rows), rows.math)
     members |= {
         "eps": fields.real(formula.eps, rows.math),
         "mean_factor": fields.real(formula.mean_factor(rows.width), rows.math),

@@ -28,6 +28,7 @@ def quantize(
     else:
         name, (tiles, resident) = "quantize_rows", _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
+    tiles = tiles if sweeps else operands.prefetching(tiles)
     members = {
         "data": fields.matrix(operands.views["data"], tiles.columns.chunk),
         "scales": _scales(scaling, operands.views.get("scale", views["scale"]), operands.width),
@@ -36,7 +37,7 @@ def quantize(
     launch = operands.launch(
         name,
         tiles,
-        operands.bands(tiles.height),
+        operands.bands(tiles),
         members,
         {"pow2": scaling.pow2, "keep_data": "data" in kept, "keep_scale": "scale" in kept, "sweeps": sweeps},
         types={"Code": C_TYPES[scaling.code]},
@@ -91,8 +92,8 @@ def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None
     kernel, parts = fields.specialise(
         "reset_amax", types=types, constants={"pow2": scaling.pow2}, fields=shared, launch_bounds=(1, 1)
     )
-    tiles = tiling.reducing_rows(operands.columns(2), tiling.BLOCK_THREADS)
-    bands, data = operands.bands(tiles.height), fields.matrix(operands.views["data"], tiles.columns.chunk)
+    tiles = operands.prefetching(tiling.reducing_rows(operands.columns(2), tiling.BLOCK_THREADS))
+    bands, data = operands.bands(tiles), fields.matrix(operands.views["data"], tiles.columns.chunk)
     passes = [(True, ABSENT), (False, data)] if shared["given_scale"] is ABSENT else [(True, data)]
     launches = [
         operands.launch(

@@ -84,8 +84,9 @@ def lower_for_gpu(
 ) -> Any:
     family, inputs, results = _describe(ctx.avals_in, call, names)
     views = {name: View.of(name, spec) for name, spec in {**inputs, **results}.items()}
-    plan = family.plan(views, frozenset(), sizes or Target())
-    _load_kernels(plan, ctx.module_context)
+    plan_for = functools.partial(family.plan, views, frozenset())
+    plan = plan_for(sizes or Target())
+    _load_kernels(plan_for, ctx.module_context)
     buffers = list(results)
     if plan.workspace_bytes:
         buffers.append(WORKSPACE)
@@ -94,15 +95,16 @@ def lower_for_gpu(
     return list(values)[: len(results)]
 
 
-def _load_kernels(plan: Plan, module: Any) -> None:
+def _load_kernels(plan_for: Callable[[Target], Plan], module: Any) -> None:
     """Now, because the first run may come while XLA records a graph, or while other GPUs wait in a collective."""
     if module.backend is None:  # exported for another machine
         return
     assigned = getattr(module.axis_context, "device_assignment", None)
     for device in module.backend.local_devices():
         if device.platform != "cpu" and (not assigned or device in assigned):
-            for launch in plan.launches:
-                gpu(device.local_hardware_id).load(launch.kernel)
+            card = gpu(device.local_hardware_id)
+            for launch in plan_for(card.target).launches:
+                card.load(launch.kernel)
 
 
 _primitive = Primitive("cupy_act")

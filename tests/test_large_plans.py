@@ -1,0 +1,150 @@
+"""What only large calls use, brought on by a tiny card: prefetching, interleaved bands and fitted pieces."""
+
+import numpy as np
+import pytest
+
+import cupy_act as ca
+from cupy_act._core.plan import WORKSPACE, Target
+from cupy_act._cuda.gpu import gpu
+from cupy_act._frameworks.registry import RUNNERS
+from tests.deltanet import cases as deltanet
+from tests.emulator import EmulatedArray, config_at, emulating
+from tests.emulator.nvrtc import compile_for, kernels_of
+from tests.fp8 import checks as fp8
+from tests.support import checks
+from tests.support.backends import BACKENDS, Emulated
+from tests.support.cases import BF16, F32, F64, SILU, SWIGLU, column_slice, inputs, normal
+
+TINY_CARD = Target(busy_blocks=1, summing_blocks=8, processors=2, prefetch_bytes=1 << 12)
+PREFETCHES, INTERLEAVES = "has_ahead = true", "interleaves = true"
+
+
+@pytest.fixture(params=["emulated", pytest.param("cupy", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    if request.param == "cupy":
+        monkeypatch.setattr(gpu(0), "target", TINY_CARD)
+    with emulating(TINY_CARD):
+        yield BACKENDS[request.param]()
+
+
+def activation(subject, shape, dtype=BF16, options=None, extra=None, **keywords):
+    arrays = inputs(subject, shape, dtype, **keywords) | (extra or {})
+    return lambda backend: checks.check(backend, subject, arrays, **(options or {}))
+
+
+def quantize(shape, format):
+    arrays = inputs(SWIGLU, shape, BF16, scale=F32)
+
+    def check(backend):
+        quantized = ca.swiglu.quantize(**backend.put_all(checks.without_dy(arrays)), format=format)
+        fp8.assert_right(backend, quantized, SWIGLU, arrays)
+
+    return check
+
+
+EXPERTS = {"group_sizes": np.array([100, 0, 171]), "bias": normal((3, 134))}
+CALLS = {
+    "odd": (PREFETCHES, activation(SWIGLU, (131, 67), scale=F32)),
+    "nine columns a thread": (PREFETCHES, activation(SWIGLU, (75, 257), scale=F32)),
+    "separate": (PREFETCHES, activation(SWIGLU, (17, 641), separate=True, scale=F32)),
+    "unary": (PREFETCHES, activation(SILU, (140, 72), scale=F32)),
+    "two outer axes": (PREFETCHES, deltanet.rms((9, 15, 67)).stored(lambda a: np.repeat(a, 2, 1)[:, :15]).check),
+    "experts": (PREFETCHES, activation(SWIGLU, (300, 67), extra=EXPERTS)),
+    "fp8 blocks": (PREFETCHES, quantize((133, 131), fp8.BLOCKS)),
+    "fp8 rows": (PREFETCHES, quantize((133, 131), fp8.ROW)),
+    "l2": (PREFETCHES, deltanet.l2((1, 300, 67)).check),
+    "odd bias": (INTERLEAVES, activation(SWIGLU, (1301, 131), bias=F32, scale=F32)),
+    "two tiles": (INTERLEAVES, activation(SWIGLU, (603, 504), bias=BF16, scale=F32)),
+    "narrow": (INTERLEAVES, activation(SWIGLU, (4099, 24), bias=BF16)),
+    "float64": (INTERLEAVES, activation(SILU, (611, 63), F64, bias=F64)),
+    "masked": (INTERLEAVES, activation(SWIGLU, (1100, 248), bias=F32, scale=F32, mask=bool)),
+    "pairs": (INTERLEAVES, activation(SWIGLU, (1100, 128), options={"interleave": 1}, bias=F32)),
+    "runs": (INTERLEAVES, activation(SWIGLU, (520, 256), options={"interleave": 32}, bias=F32)),
+    "one scale": (INTERLEAVES, activation(SWIGLU, (530, 256), extra={"row_scale": normal(())})),
+    "rms": (INTERLEAVES, deltanet.rms((3, 701, 128)).stored(column_slice).check),
+    "decay": (INTERLEAVES, deltanet.decay((2, 555, 256)).check),
+}
+
+
+@pytest.mark.kernel_path
+@pytest.mark.parametrize("name", CALLS)
+def test_values(backend, name):
+    CALLS[name][1](backend)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_calls_take_the_path_that_they_are_for(name):
+    feature, check = CALLS[name]
+    with emulating(TINY_CARD) as card:
+        check(Emulated())
+    assert any(feature in kernel.members for kernel in card.functions)
+
+
+@pytest.mark.kernel_path
+@pytest.mark.parametrize(
+    "case",
+    [
+        deltanet.conv((2, 1003, 256), history=5),
+        deltanet.conv((3, 401, 130), F32, taps=7),
+        deltanet.packed((0, 1, 1, 130, 700, 1290), tokens=1400, width=256),
+    ],
+    ids=["batch", "seven taps", "packed"],
+)
+def test_fitted_pieces(backend, case):
+    case.check_backward(backend)
+
+
+def first_grid(case, target):
+    grids = []
+    with emulating(target) as card:
+        card.load, card.launch = lambda _: 1, lambda config, *_: grids.append(config_at(config).blocks)
+        case.op.backward(**Emulated().put_all(case.arrays))
+    return grids[0]
+
+
+def test_fitted_pieces_fill_whole_waves():
+    case, wave = deltanet.conv((2, 1003, 256)), 3 * TINY_CARD.processors
+    assert first_grid(case, TINY_CARD) % wave == 0
+    assert first_grid(case, TINY_CARD._replace(processors=0)) % wave
+
+
+def workspace_bytes(call, target):
+    sizes = {}
+    with emulating(target) as card:
+        adapter = RUNNERS[EmulatedArray].__self__
+        card.load = card.allow = lambda *_: 1
+        adapter._launch = lambda prepared, *_: sizes.update({a[0]: a[1][0] for a in prepared[1]}) or {}
+        call()
+    return sizes[WORKSPACE]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_card_needs_more_workspace_than_jax_reserves(seed):
+    rng = np.random.default_rng(seed)
+    tokens, width = int(rng.integers(3000, 200_000)), int(rng.integers(3000, 20_000))
+
+    def untouched(*shape):
+        return np.broadcast_to(np.zeros(shape[-1], BF16), shape).view(EmulatedArray)
+
+    x, offsets = untouched(1, tokens, width), [None, [0, 9, tokens]][seed % 2]
+    card = Target(processors=int(rng.integers(20, 200)), prefetch_bytes=5 << 20)
+    for call in (
+        lambda: ca.causal_conv1d.backward(x, x, untouched(width, 4), cu_seqlens=offsets),
+        lambda: ca.silu.backward(x, x, bias=untouched(width)),
+    ):
+        assert 0 < workspace_bytes(call, card) <= workspace_bytes(call, Target())
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+def test_compiles_with_prefetches(architecture):
+    arrays = Emulated().put_all(inputs(SWIGLU, (1301, 131), BF16, bias=F32))
+    kernel, _ = kernels_of(lambda: ca.swiglu.backward(**arrays), TINY_CARD)
+    assert not compile_for(kernel, architecture)[1]
+    assert b"prefetch.global.L2" in compile_for(kernel, architecture, ptx=True)[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_at_the_real_size():
+    activation(SWIGLU, (4100, 2731), scale=F32)(BACKENDS["cupy"]())
+    activation(SWIGLU, (3301, 2731), bias=F32, scale=F32)(BACKENDS["cupy"]())
