@@ -20,7 +20,7 @@ _CONFIG_BYTES = struct.calcsize(_CONFIG_UP_TO_ATTRIBUTES + _ATTRIBUTES)
 
 
 class _Staging(threading.local):
-    """Where a launch's configuration and parameters wait for the driver. One per thread, because a launch releases the GIL."""
+    """Where a launch waits for the driver. One per thread, because the driver call releases the GIL."""
 
     def __init__(self) -> None:
         buffer = ctypes.create_string_buffer(_CONFIG_BYTES + _PARAMETER_BYTES)
