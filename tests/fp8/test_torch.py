@@ -162,6 +162,49 @@ def test_transformed_code_raises_too():
         compiled(loss)(torch.ones(2, 8, requires_grad=True))
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def gradient_by(route, function, x):
+    """Of the sum of `function(x)`, on a route where the op is given a tensor that seems to need none."""
+    if route == "compiled_grad":
+        return compiled(torch.func.grad(lambda x: function(x).sum()))(x)
+    if route == "grad_of_vmap":
+        return torch.func.grad(lambda x: torch.vmap(function)(x).sum())(x)
+    mapped = torch.vmap(function) if route == "vmap" else torch.export.export(Calling(function), (x,)).module()
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(mapped(x).sum(), x)[0]
+
+
+on_each_hidden_route = pytest.mark.parametrize("route", ["vmap", "grad_of_vmap", "compiled_grad", "exported"])
+
+
+@on_each_device
+@on_each_hidden_route
+def test_quantize_never_drops_a_gradient(device, route):
+    x = torch.ones(2, 8, device=device)
+    with pytest.raises(Exception, match="silu: quantize has no gradient"):  # dynamo wraps it
+        gradient_by(route, lambda x: ca.silu.quantize(x, format=BLOCKS).dequantize() + x, x)
+    torch.compiler.reset()
+    assert (gradient_by(route, lambda x: ca.silu.quantize(x.detach(), format=BLOCKS).dequantize() + x, x) == 1).all()
+
+
+@on_each_device
+@on_each_hidden_route
+def test_save_input_is_never_ignored(device, route):
+    x = upload(saving.example(), device, wrt=())[0]["x"]
+    dy = x.new_ones(5, 200)
+    codes = x.clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert not torch.equal(SAVING.backward(dy, codes).x, SAVING.backward(dy, x).x)
+    assert torch.equal(gradient_by(route, lambda x: SAVING(x), x), SAVING.backward(dy, codes).x)
+
+
 def test_a_format_takes_torch_s_dtype():
     assert ca.FP8(torch.float8_e5m2) == ca.FP8("e5m2")
     assert np.array_equal(ca.identity.quantize(torch.ones(1, 2), format=BLOCKS).data.float(), [[448, 448]])

@@ -71,12 +71,15 @@ def _fake(call: str, names: str, tensors: list[torch.Tensor]) -> list[torch.Tens
 
 
 def _autograd(call: str, names: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(tensors)) and forward_ad._current_level < 0:
+    needs_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(tensors)
+    if not needs_gradient and forward_ad._current_level < 0:
         with torch._C._AutoDispatchBelowAutograd():
             return OPERATOR(call, names, tensors)
     if OUT in names:
         raise ValueError(f"{family_of(call).name}: out cannot be used where a derivative is needed")
-    route = route_of(call, tuple(names.split(",")), False)
+    # Under vmap, and in a graph that was traced without gradients, only this kernel learns that one is needed.
+    keys = tuple(names.split(","))
+    route = route_of(call, keys, needs_gradient)
     is_nested = torch._C._are_functorch_transforms_active()
     had_grad = torch.is_grad_enabled()
 
@@ -90,7 +93,8 @@ def _autograd(call: str, names: str, tensors: list[torch.Tensor]) -> list[torch.
             return dict(zip(route.results, OPERATOR(call, names, list(arrays.values())), strict=True))
 
     with enable_single_level_autograd_function():
-        return list(differentiate(route, below, tensors).values())
+        results = differentiate(route, below, tensors)
+    return [results[name] for name in route_of(call, keys, False).results]
 
 
 def _vmap(info: Any, in_dims: Any, call: str, names: str, tensors: list[torch.Tensor]) -> Any:
