@@ -212,6 +212,14 @@ def test_the_activation_input_can_be_saved_as_fp8(device, packed):
         assert (got[name] - value).norm() <= 2**-4 * value.norm(), name  # half a step of e4m3
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("sizes", "width"), [((1, 1), 8), ((1, 1), 5), ((1, 0), 5)], ids=str)
+def test_the_result_can_be_changed_in_place(device, sizes, width, bias):
+    layer, *arguments = problem(device, sizes, sum(sizes), (width, 8), bias=bias)
+    got = results(layer, *arguments, lambda x, *rest: layer(x, *rest).add_(x))
+    assert_same(got, results(layer, *arguments, lambda x, *rest: layer(x, *rest) + x))
+
+
 def test_checkpointing(device):
     layer, *arguments = problem(device, bias=True)
     got = results(layer, *arguments, lambda *given: checkpoint(layer, *given, use_reentrant=False))

@@ -111,7 +111,8 @@ def _linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     for experts, start, own_ends in _later_calls(ends):
         later = F.grouped_mm(_shifted(x, start), columns[experts], offs=own_ends)
         y = torch.where((_row_numbers(y) < start)[:, None], y, _shifted(later, -start))
-    return y[:, :width].contiguous()
+    # Never a view: autograd forbids changing one in place once an autograd function has returned it.
+    return y.contiguous() if y.shape[1] == width else y[:, :width].clone(memory_format=torch.contiguous_format)
 
 
 def _aligned(array: Tensor, axes: int) -> Tensor:
