@@ -235,6 +235,16 @@ def test_second_and_forward_derivatives_raise():
             layer(torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x)), sizes)
 
 
+def test_create_graph_raises_where_dynamo_alone_compiles(device):
+    torch.compiler.reset()
+    layer, x, sizes, probs, dy = problem(device, bias=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    assert_same(results(layer, x, sizes, probs, dy, compiled), results(layer, x, sizes, probs, dy))
+    for leaf in (x, probs, *layer.parameters()):
+        with pytest.raises(TypeError, match="GroupedMLP: second derivatives"):
+            torch.autograd.grad(compiled(x, sizes, probs), leaf, dy, create_graph=True)
+
+
 def test_derivatives_under_torch_func_raise():
     layer, x, sizes, *_ = problem("cpu")
     with pytest.raises(TypeError, match=r"GroupedMLP: derivatives under torch\.func"):

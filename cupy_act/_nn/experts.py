@@ -33,8 +33,37 @@ def experts(op: Op, tensors: Tensors, recompute: bool) -> Tensor:
         raise TypeError("GroupedMLP: derivatives under torch.func are not supported; use backward() or autograd.grad")
     if not wanted:
         return _forward(op._plain_call, tensors, keep_inputs=False)[0]
+    if torch.compiler.is_dynamo_compiling():
+        constant(_leave_guard_untraced, "", {})
+        tensors = {name: _first_order_only(tensor) if name in wanted else tensor for name, tensor in tensors.items()}
     settings = op._text, tuple(tensors), wanted, recompute
     return _Experts.apply(*settings, *tensors.values())  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def _refuse_create_graph() -> None:
+    if torch.is_grad_enabled():
+        raise TypeError("GroupedMLP: second derivatives are not supported, so neither is create_graph=True")
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        _refuse_create_graph()
+        return gradient
+
+
+def _first_order_only(tensor: Tensor) -> Tensor:
+    """Dynamo fixes the grad mode of a backward that it traces, so only one that it leaves alone sees create_graph."""
+    return _FirstOrderOnly.apply(tensor)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def _leave_guard_untraced(_: str, /) -> None:
+    """Called while tracing. As a decorator it would import Dynamo, which takes a second."""
+    torch.compiler.allow_in_graph(_first_order_only)
 
 
 def _training_call(call: str, /) -> str:
@@ -140,8 +169,7 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved, is_last_use = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)), False
         if not torch.compiler.is_compiling():  # the compiler plans memory itself
-            if torch.is_grad_enabled():
-                raise TypeError("GroupedMLP: second derivatives are not supported, so neither is create_graph=True")
+            _refuse_create_graph()
             is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
             ctx.maybe_clear_saved_tensors()
         gradients = _backward(Op(ctx.op_text), dy.contiguous(), saved, ctx.wanted, is_last_use)
