@@ -239,3 +239,23 @@ def test_a_list_of_tensors_does_not_lose_their_gradient():
     scale = torch.ones((), requires_grad=True)
     with pytest.raises(TypeError, match="silu: row_scale must be"):
         torch.compile(lambda x: ca.silu(x, row_scale=[scale, scale]), backend="aot_eager")(torch.ones(2, 4))
+
+
+HOST_COUNTS = {
+    "group_sizes": lambda x, n: ca.silu(x, group_sizes=[n, 2]),
+    "row_counts": lambda x, n: ca.silu(x[0], row_counts=n),
+    "cu_seqlens": lambda x, n: ca.causal_conv1d(x, x[0, :4].T, cu_seqlens=(0, 2, n)),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", HOST_COUNTS)
+def test_host_counts_share_one_graph_and_are_still_checked(device, name):
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.randn(1, 24, 16, device=device)
+    function = compiled(HOST_COUNTS[name], counter, dynamic=True)
+    for count in (3, 5, 9, 20):
+        assert torch.equal(function(x, count), HOST_COUNTS[name](x, count))
+    assert counter.frame_count == 1
+    for count in (25, -3):
+        with pytest.raises(ValueError, match=f"{name} must"):
+            function(x, count)

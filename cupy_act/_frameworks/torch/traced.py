@@ -90,11 +90,15 @@ def _converted(call: str, name: str, value: Any, device: torch.device) -> torch.
     if _holds_gradient(value):  # as_tensor would drop it
         raise TypeError(_needs_tensor(call, name) + ", not a list of tensors that need a gradient; use torch.stack")
     slot = _slot(call, name)
-    dtype = torch.float64 if slot == "floats" and isinstance(value, list | tuple | float | int) else None
+    is_python = isinstance(value, list | tuple | float | int)
+    dtype = torch.float64 if slot == "floats" and is_python else None
+    convert = torch.tensor if slot == "counts" and is_python else torch.as_tensor  # which guards on every value
     try:
-        tensor = torch.as_tensor(value, dtype=dtype, device="cpu" if slot == "counts" else device)
+        tensor = convert(value, dtype=dtype, device="cpu" if slot == "counts" else device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{_needs_tensor(call, name)}: {error}") from error
+    if not is_python and torch.is_grad_enabled():
+        tensor = tensor.clone()  # autograd may save it, and would not notice its owner reusing the memory
     is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
     return tensor.double() if is_integer and not _takes_integers(call, name, tensor.dtype) else tensor
 
