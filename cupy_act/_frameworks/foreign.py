@@ -44,7 +44,8 @@ class Adoption:
         self._adapter, self._family, self._device, self._device_of = adapter, family, device, device_of
         self._lenders: set[str] = set()
 
-    def inputs(self, arrays: Arrays) -> Arrays:
+    def inputs(self, arrays: Arrays, *, are_saved: bool = False) -> Arrays:
+        """Arrays that autograd saves are copied, not borrowed: it would not notice their owner reusing them."""
         adapter, family, device = self._adapter, self._family, self._device
         adopted, uploads = {}, {}
         for name, value in arrays.items():
@@ -54,10 +55,12 @@ class Adoption:
                 adopted[name] = value
             elif may_move and (values := on_host(family, name, value)) is not None:
                 uploads[name] = values
-            elif framework == "numpy":
-                adopted[name] = adapter.wrap(self._host_buffer(name, host_values(family, name, value)))
             else:
-                adopted[name] = adapter.wrap(self._borrow(name, value))
+                if framework == "numpy":
+                    borrowed = adapter.wrap(self._host_buffer(name, host_values(family, name, value)))
+                else:
+                    borrowed = adapter.wrap(self._borrow(name, value))
+                adopted[name] = adapter.copy(borrowed) if are_saved else borrowed
         if uploads:
             check_host_arrays(family, {name: adapter.spec(array) for name, array in adopted.items()}, uploads)
             if gpu(device).is_capturing(adapter.stream(device)):
@@ -104,10 +107,18 @@ class Adoption:
 
 
 def run_mixed(
-    adapter: Eager, device_of: Callable[[Any], int], run: Runner, call: str, arrays: Arrays, outs: Arrays
+    adapter: Eager,
+    device_of: Callable[[Any], int],
+    run: Runner,
+    call: str,
+    arrays: Arrays,
+    outs: Arrays,
+    *,
+    are_saved: bool = False,
 ) -> Arrays:
     """`run`, on arrays that are all the adapter's. The caller gets back the very buffers that it gave."""
     adoption = Adoption(adapter, family_of(call), device_of(arrays["x"]), device_of)
-    results = run(call, adoption.inputs(arrays), {name: adoption.out(name, value) for name, value in outs.items()})
+    inputs = adoption.inputs(arrays, are_saved=are_saved)
+    results = run(call, inputs, {name: adoption.out(name, value) for name, value in outs.items()})
     adoption.finish()
     return results | outs

@@ -295,3 +295,22 @@ def test_no_tensor_outlives_its_call(device):
         assert [reference() for reference in step()] == [None] * 8
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("route", ["eager", "vjp"])
+@pytest.mark.parametrize("name", ["bias", "row_mask", "group_sizes"])
+def test_another_framework_s_array_may_be_reused_before_backward(device, name, route):
+    arrays = example(mask=bool) | {"group_sizes": np.array([2, 3])}
+    given, dy = upload(arrays, device, ("x",))
+    x, buffer = given.pop("x"), arrays[name].copy()
+    if device == "cuda" and name != "group_sizes" and route == "eager":  # only counts may come from the host there
+        import cupy
+
+        buffer = cupy.asarray(buffer)
+
+    def function(x):
+        return ca.swiglu(x, **given | {name: buffer})
+
+    back = torch.func.vjp(function, x)[1] if route == "vjp" else partial(torch.autograd.grad, function(x), x)
+    buffer[...] = 0
+    assert_right({"x": back(dy)[0]}, arrays)

@@ -39,8 +39,10 @@ def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
         return results
     if all(isinstance(a, torch.Tensor) and a.is_cuda for a in (*arrays.values(), *outs.values())):
         return _run_tensors(call, arrays, outs)
-    if all(is_plain(a) for a in arrays.values() if isinstance(a, torch.Tensor)):
-        return run_mixed(ADAPTER, device_number, _run_tensors, call, arrays, outs)
+    tensors = [a for a in arrays.values() if isinstance(a, torch.Tensor)]
+    if all(map(is_plain, tensors)):
+        are_saved = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        return run_mixed(ADAPTER, device_number, _run_tensors, call, arrays, outs, are_saved=are_saved)
     return traced.run(call, arrays, outs)
 
 
