@@ -14,7 +14,7 @@ from .._cuda.gpu import Device, gpu
 from .buffer import Buffer
 from .overlap import inputs_to_copy
 from .programs import Prepared, Programs, Signature, require_one_device
-from .registry import Arrays
+from .registry import Arrays, framework_of
 
 
 class Eager(ABC):
@@ -146,10 +146,25 @@ def require_unmasked(family: Family, name: str, value: Any) -> None:
         raise TypeError(f"{family.name}: {name} must have no masked values, which would be read; use .filled()")
 
 
+def _foreign_item(value: Any) -> Any:
+    """An array that is not NumPy's, from anywhere in nested lists, or None."""
+    if not isinstance(value, list | tuple) or set(map(type, value)) <= {float, int, bool}:
+        return None
+    for item in value:
+        found = _foreign_item(item) if framework_of(item) == "numpy" else item
+        if found is not None:
+            return found
+    return None
+
+
 def host_values(family: Family, name: str, value: Any) -> Array:
     """A number, a list or a NumPy array as an array with a dtype that its slot can take."""
     require_unmasked(family, name, value)
     try:
+        if name == "x" and (item := _foreign_item(value)) is not None:  # the result would silently be NumPy's
+            raise TypeError(
+                f"got a {type(value).__name__} of {type(item).__name__}; pass the arrays one by one, or stack them"
+            )
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{family.name}: {name} must be an array or a list of numbers: {error}") from error

@@ -45,6 +45,14 @@ def test_numpy_arguments_beside_another_framework(framework):
     assert_matches(framework.get(y), SWIGLU.expected(arrays)["y"])
 
 
+def test_a_sequence_of_arrays_is_no_x(framework):
+    half = framework.put(np.ones((2, 4), F32))
+    for x in ((half, half), [half, half], [[np.ones((2, 4)), half]]):
+        with pytest.raises(TypeError, match=rf"swiglu: x must be .* got a {type(x).__name__} of {type(half).__name__}"):
+            ca.swiglu(x)
+    assert ca.relu([np.ones(2), (np.float32(-1), 2)]).tolist() == [[1, 1], [0, 2]]
+
+
 def test_torch_arguments_beside_numpy():
     arrays = inputs(SWIGLU, (5, 16), bias=BF16)
     grads = ca.swiglu.backward(arrays["dy"], arrays["x"], bias=BACKENDS["torch-cpu"]().put(arrays["bias"]))
