@@ -2,10 +2,14 @@
 
 import sys
 
+from .._core.results import ON_BUILD
 from .dispatch import constant, run
+from .jax_pytrees import register_with_jax
 from .registry import adapter_module
 
 __all__ = ["constant", "register_with_torch", "run"]
+
+ON_BUILD.append(register_with_jax)
 
 
 def register_with_torch() -> None:

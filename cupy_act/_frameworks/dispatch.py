@@ -9,17 +9,17 @@ from .registry import RUNNERS, Arrays, runner_of
 T = TypeVar("T")
 
 
-def _is_dynamo() -> bool:
+def is_dynamo() -> bool:
     return False
 
 
 # Dynamo traces this in the function's place. Asking torch would need it imported, or a look into sys.modules, which
 # Dynamo copies whole, failing if that imports something.
-_is_dynamo._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+is_dynamo._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    if _is_dynamo():
+    if is_dynamo():
         from .torch import traced
 
         return traced.run(call, arrays, outs)
@@ -34,7 +34,7 @@ def _remembered(build: Callable[..., Any], text: str, /, **options: Any) -> Any:
 
 def constant(build: Callable[..., T], text: str, options: Mapping[str, Any]) -> T:
     """`build(text, **options)` for a pure `build`, cached. Under torch.compile it runs once, while tracing."""
-    if _is_dynamo():
+    if is_dynamo():
         from .torch import traced
 
         return traced.constant(build, text, options)

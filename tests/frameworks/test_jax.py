@@ -348,3 +348,19 @@ def test_command_buffers_replay_with_new_buffers_and_values(monkeypatch):
         if seed < 8:
             held.append((given, results))  # these runs get new addresses, and the later ones old addresses again
     assert any(launches), "XLA recorded no command buffer"
+
+
+@pytest.mark.parametrize("made", ["ca.Grads(x=1.0, y=2.0)", "ca.Quantized(1.0, 2.0, format=ca.FP8())"])
+def test_containers_are_pytrees_before_any_call(made):
+    code = f"""
+        import sys
+        import cupy_act as ca
+
+        {made}
+        assert "jax" not in sys.modules
+        import jax
+
+        print(jax.tree.leaves({made}))
+        ca.silu(jax.numpy.ones(2))  # loading the bridge does not register them again
+    """
+    assert finish(start(code)) == "[1.0, 2.0]"

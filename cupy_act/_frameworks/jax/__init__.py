@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from ..._core import results
 from ..._core.family import family_of
+from ..jax_pytrees import register_with_jax
 from ..registry import Arrays
 from .autodiff import differentiable
 from .inputs import adopted, is_traced
@@ -42,9 +42,4 @@ def _jitted(call: str) -> Callable[[Arrays], Arrays]:
     return jax.jit(cupy_act)
 
 
-def _register_pytrees() -> None:
-    for container in results.CONTAINERS:
-        jax.tree_util.register_dataclass(container)  # which reads the fields' "static" metadata
-
-
-_register_pytrees()
+register_with_jax()
