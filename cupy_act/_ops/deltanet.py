@@ -75,6 +75,10 @@ class _Layer:
         call = constant(_backward_call, call, {"wrt": wrt, "return_output": return_output})
         return grads_of(run(call, arrays, buffers_of(self.name, out)))
 
+    @property
+    def __name__(self) -> str:
+        return self.name
+
     def __reduce__(self) -> str:
         return self.name
 

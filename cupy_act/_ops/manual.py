@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from .._core.functions import function_of
-from .recipe import Recipe, recipe_of
+from .recipe import recipe_of
 
 _ARGUMENTS = """\
 x            any rank and strides, last axis W; float16, bfloat16, float32 or float64
@@ -27,7 +27,8 @@ limit, clamp_at         f(min(a, limit)) * clip(u, -limit, limit), with the clam
 """
 
 
-def describe(recipe: Recipe) -> str:
+def describe(text: str, /) -> str:
+    recipe = recipe_of(text)
     settings = ", ".join(f"{key}={value!r}" for key, value in {**recipe.parameters, **recipe.options}.items())
     return f"<cupy_act.{recipe.name}({settings})>"
 

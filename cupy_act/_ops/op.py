@@ -169,6 +169,10 @@ class Op:
         return constant(recipe.op_name, self._text, {})
 
     @property
+    def __name__(self) -> str:
+        return self.name
+
+    @property
     def is_gated(self) -> bool:
         return constant(recipe.is_gated, self._text, {})
 
@@ -182,7 +186,7 @@ class Op:
         return type(self), (self._text,)
 
     def __repr__(self) -> str:
-        return describe(recipe.recipe_of(self._text))
+        return constant(describe, self._text, {})
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise AttributeError(f"{self.name}: ops are immutable; use with_options()")

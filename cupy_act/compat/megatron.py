@@ -133,6 +133,8 @@ def activation_from_config(config: _Any) -> _Op:
             f"activation_from_config: activation_func must be a function named one of {', '.join(_UNFUSED)}; "
             f"got {name or function!r}"
         )
+    if isinstance(function, _Op) and function != _UNFUSED[name]:  # its name does not tell its options or its formula
+        raise ValueError(f"activation_from_config: activation_func must be plain cupy_act.{name}, got {function!r}")
     if (soft_clamp := getattr(config, "activation_func_tanh_clamp_scale", None)) is not None:
         raise ValueError(
             f"activation_from_config: activation_func_tanh_clamp_scale must be None, got {soft_clamp}; "

@@ -57,3 +57,10 @@ def test_a_function_without_a_name_raises(fields):
 def test_a_tanh_clamp_raises(gated):
     with pytest.raises(ValueError, match=r"activation_func_tanh_clamp_scale must be None, got 4\.0"):
         op_for("silu", gated=gated, soft_clamp=4.0)
+
+
+def test_an_op_as_the_function():
+    assert activation_from_config(SimpleNamespace(activation_func=ca.silu, gated_linear_unit=True)) == ca.swiglu
+    for op in (ca.silu.with_options(alpha=2), ca.define("silu", lambda x: x * x), ca.swiglu):
+        with pytest.raises(ValueError, match="activation_from_config: activation_func must be"):
+            activation_from_config(SimpleNamespace(activation_func=op))

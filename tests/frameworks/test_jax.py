@@ -364,3 +364,10 @@ def test_containers_are_pytrees_before_any_call(made):
         ca.silu(jax.numpy.ones(2))  # loading the bridge does not register them again
     """
     assert finish(start(code)) == "[1.0, 2.0]"
+
+
+@pytest.mark.parametrize("op", [ca.swiglu, ca.l2_norm], ids=repr)
+def test_an_op_has_a_name_as_a_function_does(op):
+    x = jnp.ones((2, 8))
+    assert op.__name__ == op.name
+    assert_same_bits(np.asarray(jax.named_call(op)(x)), np.asarray(op(x)))

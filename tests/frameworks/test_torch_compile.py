@@ -259,3 +259,10 @@ def test_host_counts_share_one_graph_and_are_still_checked(device, name):
     for count in (25, -3):
         with pytest.raises(ValueError, match=f"{name} must"):
             function(x, count)
+
+
+@on_each_device
+@pytest.mark.parametrize("function", [ca.swiglu, ca.l2_norm, ca.nn.Activation("swiglu", limit=2)], ids=repr)
+def test_vmap_of_the_op_itself(device, function):
+    x = torch.randn(3, 6, 32, device=device)
+    torch.testing.assert_close(compiled(torch.vmap(function))(x), function(x))
