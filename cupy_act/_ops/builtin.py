@@ -48,6 +48,7 @@ _BY_NAME |= {
     "relu2": squared_relu,
     "swish": silu,
 }
+UNARY_NAMES = tuple(sorted(name for name, op in _BY_NAME.items() if not op.is_gated))
 
 
 def get(name: str) -> Op:

@@ -9,7 +9,7 @@ from .._families.conv import ConvForward
 from .._families.decay import DecayForward
 from .._families.norm import NormForward
 from .._frameworks import constant, run
-from .builtin import get, silu
+from .builtin import UNARY_NAMES, get, silu
 from .op import Op
 from .options import finite, flag, gradient_names
 from .recipe import recipe_of
@@ -17,6 +17,10 @@ from .recipe import recipe_of
 
 def _text_of(op: str, activation: Any) -> str | None:
     if isinstance(activation, str):
+        if activation not in UNARY_NAMES:
+            raise ValueError(
+                f"{op}: activation must be a unary op, None or one of {', '.join(UNARY_NAMES)}; got {activation!r}"
+            )
         activation = get(activation)
     if activation is not None and not isinstance(activation, Op):
         raise TypeError(

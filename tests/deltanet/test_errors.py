@@ -63,6 +63,15 @@ def test_bad_arguments(backend, make, error, name, value):
     backend.assert_unwritten()
 
 
+@pytest.mark.parametrize("make", [conv, rms])
+def test_an_unknown_activation_lists_the_unary_ones(make):
+    case = make()
+    with pytest.raises(ValueError, match=rf"^{case.op.name}: activation must be .*\bsilu\b.*; got 'foo'") as error:
+        case.op(**case.inputs, activation="foo")
+    assert "glu" not in str(error.value)
+    assert np.array_equal(case.op(**case.inputs, activation="swish"), case.op(**case.inputs))
+
+
 @pytest.mark.parametrize(("make", "name"), [(conv, "x"), (conv, "weight"), (rms, "gate"), (decay, "a_log")])
 def test_none_for_a_required_array(backend, make, name):
     case = make()
