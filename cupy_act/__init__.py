@@ -33,8 +33,13 @@ from ._ops.deltanet import causal_conv1d, decay_gate, gated_rms_norm, l2_norm
 from ._ops.fp8 import FP8, MXFP8, Quantized
 from ._ops.op import Op
 
+__version__ = "0.1.0"  # setup.cfg reads it
+
 if _typing.TYPE_CHECKING:
-    from . import math as math  # not in __all__, where it would hide Python's
+    # Not in __all__: `math` would hide Python's, and `nn` needs PyTorch.
+    from . import compat as compat
+    from . import math as math
+    from . import nn as nn
 else:
 
     def __getattr__(name: str) -> object:

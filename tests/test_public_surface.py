@@ -3,11 +3,13 @@
 The signatures of the drop-in functions are pinned in compat/test_signatures.py, and saved files in test_stored.py.
 """
 
+import ast
 import dataclasses
 import importlib.util
 import inspect
 import pickle
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -122,6 +124,16 @@ def test_a_module_shows_nothing_else(suffix):
 def test_public_submodules():
     found = {module.name for module in pkgutil.iter_modules(ca.__path__) if not module.name.startswith("_")}
     assert found - {"cuda_src"} == SUBMODULES  # an installed package holds the kernel sources too
+
+
+def test_type_checkers_see_the_submodules():
+    (block,) = [node for node in ast.parse(inspect.getsource(ca)).body if isinstance(node, ast.If)]
+    assert ast.unparse(block.test).endswith("TYPE_CHECKING")
+    assert {alias.asname for statement in block.body for alias in statement.names} == SUBMODULES
+
+
+def test_version():
+    assert re.match(r"\d+\.\d+\.\d+", ca.__version__)
 
 
 def test_attributes():
