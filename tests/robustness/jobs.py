@@ -1,5 +1,7 @@
 """One small piece of work from each family, behind one interface, for the faults that any of them could have."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import cupy_act as ca
 from tests.deltanet import cases as deltanet
 from tests.fp8 import checks as fp8
 from tests.support import checks
-from tests.support.cases import BF16, F32, SWIGLU, inputs, normal
+from tests.support.cases import BF16, F32, SILU, SWIGLU, blank, inputs, normal
 
 
 class Job:
@@ -19,15 +21,24 @@ class Job:
     def download(self, backend, results):
         return {name: backend.get(array) for name, array in results.items() if array is not None}
 
+    def buffers(self, backend, results):
+        """An `out` for `run`, blank and shaped like these results."""
+        return {name: backend.put(blank(a.shape, a.dtype)) for name, a in self.download(backend, results).items()}
+
+
+def _both_directions(op, given, out, **keywords):
+    gradients = out and ca.Grads(**{name: array for name, array in out.items() if name != "y"})
+    y = op(**checks.without_dy(given), out=out and out["y"], **keywords)
+    return vars(op.backward(**given, out=gradients, **keywords)) | {"y": y}
+
 
 class Activation(Job):
     def __init__(self, rows, seed):
         arrays = inputs(SWIGLU, (rows, 64), BF16, scale=F32)
         super().__init__(arrays | {"group_sizes": np.array([rows // 3, rows // 2]), "bias": normal((2, 128))}, seed)
 
-    def run(self, given, option=2):
-        y = ca.swiglu(**checks.without_dy(given), limit=option)
-        return vars(ca.swiglu.backward(**given, limit=option)) | {"y": y}
+    def run(self, given, option=2, out=None):
+        return _both_directions(ca.swiglu, given, out, limit=option)
 
     def check(self, backend, results, option=2):
         checks.assert_results(self.download(backend, results), SWIGLU.expected(self.arrays, limit=option), self.arrays)
@@ -38,8 +49,12 @@ class Quantize(Job):
         super().__init__(checks.without_dy(inputs(SWIGLU, (rows, 200), BF16, scale=F32)), seed)
         self.format = format
 
-    def run(self, given, option=2):
-        return ca.swiglu.quantize(**given, format=self.format, limit=option)
+    def run(self, given, option=2, out=None):
+        return ca.swiglu.quantize(**given, format=self.format, limit=option, out=out)
+
+    def buffers(self, backend, results):
+        data, scale, _ = fp8.download(backend, results)
+        return ca.Quantized(fp8.put_codes(backend, np.zeros_like(data)), backend.put(blank(scale.shape, scale.dtype)))
 
     def download(self, backend, results):
         return dict(enumerate(array for array in fp8.download(backend, results) if array is not None))
@@ -56,12 +71,12 @@ class DeltaNet(Job):
         self.case = case.having(**self.arrays)
 
     def _case(self, option):
-        return self.case.using(eps=option) if self.case.op in (ca.l2_norm, ca.gated_rms_norm) else self.case
+        if self.case.op is ca.causal_conv1d:
+            return self.case.using(activation=dataclasses.replace(SILU, defaults={"alpha": option}))
+        return self.case if self.case.op is ca.decay_gate else self.case.using(eps=option)
 
-    def run(self, given, option=2):
-        op, keywords = self.case.op, self._case(option).keywords
-        y = op(**checks.without_dy(given), **keywords)
-        return vars(op.backward(**given, **keywords)) | {"y": y}
+    def run(self, given, option=2, out=None):
+        return _both_directions(self.case.op, given, out, **self._case(option).keywords)
 
     def check(self, backend, results, option=2):
         self._case(option).assert_right(self.download(backend, results))

@@ -12,7 +12,7 @@ from cupy_act._core.plan import Target
 from tests.deltanet.cases import l2, on_each_op
 from tests.emulator.nvrtc import kernels_of
 from tests.fp8 import checks as fp8
-from tests.robustness.jobs import make_job, on_each_job
+from tests.robustness.jobs import NAMES, make_job, on_each_job
 from tests.support.backends import BACKENDS, Emulated, NumPy, Torch
 from tests.support.capsules import Foreign, Handmade
 from tests.support.cases import BF16, F16, F32, SWIGLU, describe, inputs, shifted, stepped
@@ -23,9 +23,12 @@ from tests.support.compare import assert_about
 def test_the_first_call_of_a_new_thread(backend, name):
     job = make_job(name)
     given = backend.put_all(job.arrays)
-    for _ in range(2):  # the second thread finds the call cached
+    results = None
+    for has_out in (False, False, True, True):  # the second thread of each pair finds the call cached
+        out = job.buffers(backend, results) if has_out else None
         with ThreadPoolExecutor(1) as pool:
-            job.check(backend, pool.submit(job.run, given).result())
+            results = pool.submit(job.run, given, out=out).result()
+        job.check(backend, out or results)
 
 
 @on_each_job
@@ -39,7 +42,7 @@ def test_row_counts_and_options_need_few_kernels(name):
     assert max(map(names.count, names)) <= 5
 
 
-@on_each_job
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "decay"])  # which has no option
 def test_options_are_never_stale(backend, name):
     job = make_job(name)
     for option in (3, 0.5, 7, 3):
