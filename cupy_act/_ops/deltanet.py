@@ -176,7 +176,8 @@ class L2Norm(_Layer):
 class GatedRmsNorm(_Layer):
     """y = (weight + weight_offset) * x / sqrt(mean(x**2) + eps) * activation(gate), over the last axis.
 
-    Without a weight the first factor is 1. `activation` is a unary op, or None for the gate as it is.
+    Without a weight the first factor is 1, whatever `weight_offset` is. `activation` is a unary op, or None for the
+    gate as it is.
     """
 
     name = "gated_rms_norm"
