@@ -187,11 +187,11 @@ def test_an_update_keeps_the_other_cases_as_they_were(tmp_path):
         assert cli.main([*options, "--smoke", "--no-peers", "--out", str(tmp_path), "--update", str(stored)]) == 0
         return json.loads(stored.read_text())["cases"]
 
-    first = run("swiglu", "--only", "16x14336/fwd")
+    first = run("swiglu", "--only", "16x14336/fwd$")
     both = run("swiglu", "--only", "16x14336", "--missing")
     assert both[:1] == first
     assert both[1]["bandwidth_gb_s"] != first[0]["bandwidth_gb_s"]
-    again = run("swiglu", "--only", "16x14336/fwd")
+    again = run("swiglu", "--only", "16x14336/fwd$")
     assert (again[0] != both[0], again[1:]) == (True, both[1:])
 
 
