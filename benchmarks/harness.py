@@ -95,7 +95,7 @@ def run_contenders(case: Case) -> dict[str, dict[str, Any]]:
 
     trials = {contender.name: attempt(contender.name, partial(_checked, contender)) for contender in contenders}
     for index in range(case.rounds):
-        if index and not case.peers:
+        if index and case.traffic:
             time.sleep(PAUSE_SECONDS)
         for name in list(trials)[:: -1 if index % 2 else 1]:  # Nobody is always first.
             if results[name]["status"] == "ok" and not far_behind(name):

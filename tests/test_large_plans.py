@@ -94,6 +94,16 @@ def test_fitted_pieces(backend, case):
     case.check_backward(backend)
 
 
+@pytest.mark.kernel_path
+def test_wide_fp8_rows_prefetch_the_next_wave(backend, monkeypatch):
+    card = RUNNERS[EmulatedArray].__self__.gpu if isinstance(backend, Emulated) else gpu(0)
+    monkeypatch.setattr(card, "target", TINY_CARD._replace(prefetch_bytes=1 << 16))
+    arrays = inputs(SILU, (257, 8200), F32)
+    fp8.assert_right(backend, ca.silu.quantize(backend.put(arrays["x"]), format=fp8.ROW), SILU, arrays)
+    (kernel,) = kernels_of(lambda: ca.silu.quantize(arrays["x"].view(EmulatedArray), format=fp8.ROW), card.target)
+    assert PREFETCHES in kernel.members
+
+
 def first_grid(case, target):
     grids = []
     with emulating(target) as card:

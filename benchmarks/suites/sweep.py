@@ -20,7 +20,7 @@ WIDTHS = (8, 24, 64, 65, 100, 257, 768, 1023, 3420, 4096, 11008, 28671, 65536)
 FORWARD, BACKWARD, WITH_BIAS = KINDS = ({}, {"backward": True}, {"backward": True, "bias": True})
 FP8_JOBS = {
     "block128": ((1, 4096), (300, 3420), (MOST_ROWS, 128), (65536, 1023), (16384, 3420), (1024, 65536)),
-    "row": ((64, 7168), (MOST_ROWS, 64), (16384, 3420), (2048, 28672)),
+    "row": ((64, 7168), (MOST_ROWS, 64), (16384, 3420), (3000, 17001), (2048, 28672)),
 }
 TENTH = "a tenth of the rows"
 
@@ -136,8 +136,8 @@ def points() -> Iterator[Point]:
 
 def cases(bench: Bench) -> Iterator[Case]:
     def timed(name: str, mine: Contender, rival: Contender, traffic: int, *targets) -> Case:
-        measure, rounds = partial(bench.device_time, traffic=traffic), min(bench.rounds, 2)
-        return Case(name, mine, measure, (rival,), targets, traffic=traffic, rounds=rounds, crew=True)
+        measure = partial(bench.device_time, traffic=traffic)
+        return Case(name, mine, measure, (rival,), targets, traffic=traffic, rounds=bench.rounds, crew=True)
 
     def beside_compile(name: str, mine: Contender, rival: Contender, traffic: int, streams: bool = True) -> Case:
         share = [share_of_limit(0.85)] if streams and traffic >= LARGE else []

@@ -14,8 +14,6 @@ WARP = 32
 MAX_THREADS = 1024
 BLOCK_THREADS = 256
 SMALL_BLOCK_THREADS = 128  # where a block waits at a barrier, or lives long
-SUMMING_TURNS = 16  # rows per thread that make the cost of adding up a band's columns small
-SUMMING_LANES = 32
 TRANSPOSED_LANES = 4  # along a row, where memory runs down the columns and a warp must cover several rows
 
 
@@ -219,57 +217,19 @@ def narrow(columns: Columns, lanes: int, rows: int, target: Target) -> Tiling:
     return Tiling(columns, across, down, down, min(across, WARP))
 
 
-def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target) -> Tiling:
-    """For sums down the columns, which a thread keeps in registers while it walks down a band.
-
-    Each band leaves `band_bytes` of partial sums.
-    """
-    return in_interleaved_bands(narrow(columns, SUMMING_LANES, rows, target), rows, band_bytes, target)
-
-
-def in_tall_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:
-    """Bands tall enough that adding up their columns costs little, but enough of them to fill the GPU."""
-    tallest = max(next_power_of_two(rows), WARP // tiles.row_lanes)  # but a block has whole warps
-    down = min(rows_down(tiles.across, BLOCK_THREADS), tallest)
-    height = min(down * SUMMING_TURNS, tallest)
-    while height > 4 * down and ceil_div(rows, height) * tiles.tiles < target.busy_blocks:
-        height //= 2
-    ahead = down if target.prefetch_bytes else 0
-    return within_budget(tiles._replace(down=down, height=height, ahead=ahead), rows, band_bytes, target)
-
-
-def in_interleaved_bands(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:
-    """Tall bands of any height, laid out so that the blocks that run together read one stretch of memory."""
-    tall = in_tall_bands(tiles, rows, band_bytes, target)
-    together = target.summing_blocks // tall.tiles
-    if together < 4 or tall.across > WARP:
-        return tall  # their rows are long stretches already
-    steps, most_spans = ceil_div(rows, together * tall.down), target.partial_sum_bytes // max(together * band_bytes, 1)
-    if steps < SUMMING_TURNS // 2 or not most_spans:
-        return tall
-    turns = SUMMING_TURNS * (2 if tall.down >= WARP else 1)  # a deep block takes longer to add up
-    height = tall.down * ceil_div(steps, min(ceil_div(steps, turns), most_spans))
-    return tall._replace(height=height, interleaved=together, ahead=tall.ahead * together)
-
-
 def has_short_loads(tiles: Tiling, reads: Sequence[View]) -> bool:
     return tiles.columns.chunk * max(view.itemsize for view in reads) < VECTOR_BYTES
 
 
 def prefetching(tiles: Tiling, rows: int, reads: Sequence[View], distance: int) -> Tiling:
-    """For threads of one row each that keep too few bytes in flight: they prefetch `distance` bytes on."""
+    """For threads that keep too few bytes in flight. One with a single row prefetches `distance` bytes on."""
     width = tiles.columns.width
-    if width < 2 * WARP or tiles.height > tiles.down or any(view.strides[-1] != view.itemsize for view in reads):
+    if not distance or width < 2 * WARP or any(view.strides[-1] != view.itemsize for view in reads):
         return tiles
+    if tiles.height > tiles.down:
+        return tiles._replace(ahead=tiles.down)
     ahead = distance // (width * sum(view.itemsize for view in reads))
     return tiles._replace(ahead=ahead) if rows > 8 * ahead else tiles
-
-
-def within_budget(tiles: Tiling, rows: int, band_bytes: int, target: Target) -> Tiling:
-    height = tiles.height
-    while height < rows and ceil_div(rows, height) * band_bytes > target.partial_sum_bytes:
-        height *= 2
-    return tiles._replace(height=height)
 
 
 def with_turns(tiles: Tiling, turns: int, rows: int, target: Target) -> Tiling:

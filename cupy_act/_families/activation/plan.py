@@ -3,7 +3,7 @@
 from ..._core.arrays import View, Views
 from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Plan, Target
-from ..._cuda import fields, tiling
+from ..._cuda import fields, summing, tiling
 from ..._cuda.fields import ABSENT, Field
 from ..._cuda.tiling import Bands, Tiling
 from ..._cuda.workspace import Sum
@@ -49,7 +49,9 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
     sums_columns = "dbias" in views or "dup_bias" in views
     tiles = _backward_tiling(operands, sums_down=sums_columns or sums_all_rows, sums_rows=dscale is not None)
     if not (sums_columns or sums_all_rows):
-        tiles = operands.prefetching(tiling.with_turns(tiles, _turns(operands, kept), operands.rough_rows, target))
+        is_narrow = tiles.columns.is_scattered and tiles.row_lanes >= tiles.across and not operands.is_transposed
+        turns = 4 if is_narrow and target.prefetch_bytes else _turns(operands, kept)  # a short row is little work
+        tiles = operands.prefetching(tiling.with_turns(tiles, turns, operands.rough_rows, target))
     bands, chunk = operands.bands(tiles), tiles.columns.chunk
 
     dx = [operands.views.get(name) for name in ("dx", "dup")]
@@ -90,11 +92,11 @@ def _resident_threads(formula: Formula, tiles: Tiling, sums_columns: bool) -> in
 
 def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) -> Tiling:
     columns, target = operands.columns(), operands.target
-    lanes = tiling.TRANSPOSED_LANES if operands.is_transposed else tiling.SUMMING_LANES
+    lanes = tiling.TRANSPOSED_LANES if operands.is_transposed else summing.SUMMING_LANES
     if sums_down:
         band_bytes = operands.width * (1 + operands.formula.gated) * ITEMSIZE[operands.math]
         interleaves = operands.has_plain_bands and not operands.is_transposed
-        in_bands = tiling.in_interleaved_bands if interleaves else tiling.in_tall_bands
+        in_bands = summing.in_interleaved_bands if interleaves else summing.in_tall_bands
         tiles = in_bands(tiling.narrow(columns, lanes, operands.rows, target), operands.rows, band_bytes, target)
         return tiles._replace(ahead=0) if "row_mask" in operands.given else tiles  # masked rows stay unread
     if operands.is_transposed:

@@ -4,7 +4,7 @@ from ..._core.arrays import View, Views, ceil_div, round_up
 from ..._core.dtypes import ITEMSIZE, math_dtype
 from ..._core.functions import function_of
 from ..._core.plan import Launch, Plan, Target
-from ..._cuda import fields, groups, tiling
+from ..._cuda import fields, groups, summing, tiling
 from ..._cuda.fields import C_TYPES, Field
 from ..._cuda.tiling import Columns, Tiling
 from ..._cuda.workspace import Workspace
@@ -129,4 +129,4 @@ def _tiling(columns: Columns, pieces: int, band_bytes: int, target: Target) -> T
         return tiling.independent(columns, 2 * tiling.WARP)
     across = min(columns.threads, tiling.WARP)
     down = tiling.rows_down(across, tiling.SMALL_BLOCK_THREADS)
-    return tiling.within_budget(Tiling(columns, across, down, down), pieces, band_bytes, target)
+    return summing.within_budget(Tiling(columns, across, down, down), pieces, band_bytes, target)

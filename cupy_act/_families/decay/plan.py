@@ -3,7 +3,7 @@
 from ..._core.arrays import Views
 from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Plan, Target
-from ..._cuda import fields, tiling
+from ..._cuda import fields, summing, tiling
 from ..._cuda.workspace import Sum
 from ..dense_rows import DenseRows, as_row
 
@@ -15,7 +15,7 @@ def decay_gate(views: Views, target: Target) -> Plan:
     columns, heads = rows.columns(), views["a_log"].shape[0]
     head_width = rows.width // max(heads, 1)
     if "da_log" in views or "ddt_bias" in views:
-        tiles = tiling.summing_columns(columns, rows.rows, 2 * rows.width * ITEMSIZE[rows.math], target)
+        tiles = summing.summing_columns(columns, rows.rows, 2 * rows.width * ITEMSIZE[rows.math], target)
     else:
         tiles = rows.prefetching(tiling.independent(columns))
     bands = tiles.bands(rows.rows)

@@ -4,7 +4,7 @@ from ..._core.arrays import Views, ceil_div
 from ..._core.dtypes import ITEMSIZE
 from ..._core.functions import function_of
 from ..._core.plan import Plan, Target
-from ..._cuda import fields, tiling
+from ..._cuda import fields, summing, tiling
 from ..dense_rows import DenseRows, as_row
 from .formula import LIKE_X, Norm
 
@@ -21,11 +21,11 @@ def norm(formula: Norm, views: Views, target: Target) -> Plan:
         per_thread = ceil_div(vectors, _ROW_THREADS if is_backward else _ROW_THREADS // 2)
         tiles = tiling.reducing_rows(rows.columns(min(per_thread, 4)), tiling.MAX_THREADS)
         if sums_columns:
-            tiles = tiling.in_interleaved_bands(tiles, rows.rows, band_bytes, target)
+            tiles = summing.in_interleaved_bands(tiles, rows.rows, band_bytes, target)
         else:
             tiles = rows.prefetching(tiles)
     elif sums_columns:
-        tiles = tiling.summing_columns(rows.columns(), rows.rows, band_bytes, target)
+        tiles = summing.summing_columns(rows.columns(), rows.rows, band_bytes, target)
     else:
         tiles = tiling.independent(rows.columns())
 

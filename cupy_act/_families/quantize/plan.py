@@ -28,7 +28,7 @@ def quantize(
     else:
         name, (tiles, resident) = "quantize_rows", _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
-    tiles = tiles if sweeps else operands.prefetching(tiles)
+    tiles = tiles if sweeps or tiles.ahead else operands.prefetching(tiles)
     members = {
         "data": fields.matrix(operands.views["data"], tiles.columns.chunk),
         "scales": _scales(scaling, operands.views.get("scale", views["scale"]), operands.width),
@@ -61,11 +61,20 @@ def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
         return tiling.reducing_rows(operands.columns()._replace(threads=MAX_THREADS), MAX_THREADS), 1024
     if operands.rough_rows < 256:
         per_thread, resident = ceil_div(vectors, MAX_THREADS), 1024
+    elif vectors > 8 * 256 and _cache_holds_a_wave(operands):
+        # A block fills its multiprocessor, so only a prefetch of the next wave's rows can overlap its waits.
+        return tiling.reducing_rows(operands.columns(4), MAX_THREADS)._replace(ahead=operands.target.processors), 1024
     elif vectors <= 4 * 256:
         per_thread, resident = min(ceil_div(vectors, 128), 4), 1536
     else:
         per_thread, resident = min(ceil_div(vectors, 256), 8), 512
     return tiling.reducing_rows(operands.columns(per_thread), MAX_THREADS), resident
+
+
+def _cache_holds_a_wave(operands: Operands) -> bool:
+    """Of one row for each multiprocessor. So little is written meanwhile that it holds more than usual."""
+    row_bytes = operands.width * (1 + operands.formula.gated) * operands.views["x"].itemsize
+    return not operands.has_padding and 0 < operands.target.processors * row_bytes <= 3 * operands.target.prefetch_bytes
 
 
 def _scales(scaling: Scaling, view: View, width: int) -> Field:
