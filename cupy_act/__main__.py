@@ -13,35 +13,39 @@ import numpy as np
 
 import cupy_act as ca
 
+from ._cuda import install
+
 _LIMIT = 7.0
 _GPU_SHAPE = (32768, 2048)  # Rows and H: 4,096 tokens, each routed to 8 experts.
 _CPU_SHAPE = (2048, 1024)
 _CHECKED_ROWS = 256
-_INSTALL = 'pip install ".[cuda13]" in the checkout (".[cuda12]" for a CUDA 12 driver)'
 
 
 def _find_gpu() -> tuple[Any, str]:
     """Print what there is. Return CuPy, or NumPy and the reason why."""
     print(f"NumPy   {np.__version__}")
     try:
-        import cupy
-    except ImportError as error:
-        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
-        state = "not installed" if missing else "installed, but fails to import"
+        cupy = install.import_cupy()
+    except (ImportError, OSError) as error:
+        missing = isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "cupy"
+        state = "not installed" if missing else "installed, but unusable"
         print(f"CuPy    {state}\nNVRTC   unknown without CuPy")
         print(f"GPU     {'an NVIDIA driver is installed' if shutil.which('nvidia-smi') else 'none found'}")
-        return np, f"CuPy is {state}. To use a GPU: {_INSTALL}"
+        return np, f"CuPy is {state}. {error}"
     print(f"CuPy    {cupy.__version__}")
 
     reason = ""
     try:
-        print("NVRTC   {}.{}".format(*cupy.cuda.nvrtc.getVersion()))
-    except Exception:  # The type of a failure to load the library depends on CuPy's release.
+        print("NVRTC   {}.{}".format(*install.nvrtc_version(cupy)))
+    except ImportError as error:
         print("NVRTC   not found")
-        reason = f"NVRTC is missing. To use the GPU: {_INSTALL}"
+        reason = str(error)
     try:
         card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
         print(f"GPU     {card['name'].decode()}, sm_{card['major']}{card['minor']}")
+        install.check_nvrtc(cupy, 10 * card["major"] + card["minor"])
+    except ImportError as error:
+        reason = str(error)
     except Exception as error:
         print("GPU     none found")
         reason = f"CUDA finds no usable GPU ({error})"

@@ -8,15 +8,17 @@ fail() {
     exit 1
 }
 
-# Prints 12 or 13, the newest CUDA that the driver runs; nothing without a usable GPU.
+# Prints 12 or 13: the CUDA of a framework in .venv, else the newest that the driver runs. Nothing without a usable GPU.
 cuda_major() {
-    local major
+    local major built
     nvidia-smi -L 2>/dev/null | grep '^GPU ' >/dev/null || return 0
     major=$(nvidia-smi | sed -n 's/.*CUDA[A-Za-z ]* Version: *\([0-9][0-9]*\).*/\1/p')
     if [[ -z $major ]] || ((major < 12)); then
         echo "The NVIDIA driver does not report CUDA 12 or later: going on without the GPU." >&2
     else
-        echo $((major > 13 ? 13 : major))
+        built=$(.venv/bin/python -c 'import runpy
+if build := runpy.run_path("cupy_act/_cuda/install.py")["framework_build"](): print(build[1])')
+        echo "${built:-$((major > 13 ? 13 : major))}"
     fi
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cupy_act as ca
 from cupy_act import __main__ as demo
+from cupy_act._cuda import install
 
 ROOT = Path(__file__).parent.parent
 
@@ -31,7 +32,7 @@ def test_reports_checks_and_times_without_torch_or_jax():
 def test_says_why_it_runs_on_numpy_without_cupy():
     output = run_demo("cupy")
     assert "Running on NumPy, at a smaller size, because CuPy is not installed" in output
-    assert "cuda13" in output
+    assert install.advice() in output
 
 
 def test_says_why_it_runs_on_numpy_without_a_gpu():

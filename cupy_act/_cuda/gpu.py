@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from .._core.plan import Kernel, Target
+from .install import check_nvrtc, explaining_compile_errors
+from .install import import_cupy as import_cupy
 from .source import COMPILE_OPTIONS, entry_name, source_of
 
 _OLDEST_ARCHITECTURE = 75
 _HARMLESS_SPILL_BYTES = 16
 _SMALLEST_PREFETCH_CACHE = 32 << 20  # a smaller one has little room beside the rows in flight
-_INSTALL = 'install cupy_act with the extra for your driver: pip install ".[cuda12]" or ".[cuda13]" in its checkout'
-_CACHE = "cupy_act: CuPy cannot write its kernel cache ({}); set CUPY_CACHE_DIR to a writable folder"
 
 # A CUlaunchAttribute that sets PROGRAMMATIC_STREAM_SERIALIZATION: the launch overlaps the end of the kernel before it.
 _EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
@@ -33,16 +33,6 @@ class Device(Protocol):
     def current(self) -> contextlib.AbstractContextManager[None]: ...
 
     def load(self, kernel: Kernel) -> int: ...
-
-
-def import_cupy() -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        raise ImportError(f"cupy_act needs CuPy for arrays on a GPU; {_INSTALL}") from error
-    except OSError as error:
-        raise OSError(_CACHE.format(error)) from error
-    return cupy
 
 
 def _launch_function() -> Callable[..., int | None]:
@@ -104,10 +94,7 @@ class Gpu:
         return function.ptr
 
     def _compile(self, kernel: Kernel) -> Any:
-        try:
-            self._cupy.cuda.nvrtc.getVersion()
-        except (RuntimeError, OSError) as error:
-            raise ImportError(f"cupy_act needs NVRTC to compile its kernels; {_INSTALL}") from error
+        check_nvrtc(self._cupy, int(self._cupy.cuda.Device().compute_capability))
         function = self._build(kernel)
         threads, blocks = kernel.launch_bounds
         # Plans ask for high occupancy. Where that spills registers, less of it is much faster.
@@ -124,10 +111,8 @@ class Gpu:
 
     def _build(self, kernel: Kernel) -> Any:
         module = self._cupy.RawModule(code=source_of(kernel), options=COMPILE_OPTIONS)
-        try:
+        with explaining_compile_errors():
             return module.get_function(entry_name(kernel)).kernel
-        except OSError as error:
-            raise OSError(_CACHE.format(error)) from error
 
     def is_capturing(self, stream: int) -> bool:
         is_default = stream in (0, self._runtime.streamLegacy)  # which cannot capture, and refuses the question

@@ -112,5 +112,5 @@ def test_a_card_that_is_too_old(cupy):
 def test_no_nvrtc(cupy):
     cupy.cuda.Device().compute_capability = "75"
     cupy.cuda.nvrtc.getVersion.side_effect = RuntimeError
-    with pytest.raises(ImportError, match=r"needs NVRTC.*cuda13"):
+    with pytest.raises(ImportError, match=r"needs NVRTC.*pip install"):
         cuda.Gpu(0).load("a kernel")
