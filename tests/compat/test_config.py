@@ -15,6 +15,7 @@ SHORT = {
     "offset": "glu_linear_offset",
     "interleave": "moe_mlp_glu_interleave_size",
     "soft_clamp": "activation_func_tanh_clamp_scale",
+    "linear_clamp": "activation_func_tanh_clamp_scale_linear",
 }
 
 
@@ -34,6 +35,13 @@ def op_for(name, **fields):
         ("silu", {"gated": True, "fused": True, "clamp": 10}, ca.swiglu.with_options(limit=10)),
         ("silu", {"gated": True, "fused": True, "clamp": 0.0}, ca.swiglu),
         ("quick_gelu", {"gated": True, "fused": True}, ca.quick_geglu),
+        ("silu", {"gated": True, "soft_clamp": 2.0}, ca.situ_glu.with_options(gate_cap=2, up_cap=None)),
+        ("silu", {"gated": True, "fused": True, "soft_clamp": 4.0, "linear_clamp": 25.0}, ca.situ_glu),
+        (
+            "silu",
+            {"gated": True, "soft_clamp": 2.0, "linear_clamp": 3.0, "offset": 0.5, "interleave": 32},
+            ca.situ_glu.with_options(gate_cap=2, up_cap=3, offset=0.5, interleave=32),
+        ),
     ],
     ids=str,
 )
@@ -53,10 +61,23 @@ def test_a_function_without_a_name_raises(fields):
         activation_from_config(SimpleNamespace(**fields))
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_a_tanh_clamp_raises(gated):
-    with pytest.raises(ValueError, match=r"activation_func_tanh_clamp_scale must be None, got 4\.0"):
-        op_for("silu", gated=gated, soft_clamp=4.0)
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("gelu", {"gated": True, "soft_clamp": 4.0}, "with gated_linear_unit needs silu, got gelu"),
+        ("gelu", {"fused": True, "soft_clamp": 4.0}, "with bias_activation_fusion needs gated_linear_unit"),
+        ("silu", {"gated": True, "soft_clamp": 4.0, "clamp": 7.0}, "activation_func_clamp_value or .*, not both"),
+        ("silu", {"gated": True, "linear_clamp": 4.0}, "_linear needs activation_func_tanh_clamp_scale and"),
+        ("silu", {"soft_clamp": 4.0, "linear_clamp": 4.0}, "_linear needs .* gated_linear_unit"),
+        ("silu", {"soft_clamp": 0.0}, "silu: clamp_scale must be positive"),
+        ("silu", {"gated": True, "soft_clamp": 0.0}, "gate_cap must be positive"),
+        ("silu", {"gated": True, "soft_clamp": 4.0, "linear_clamp": 0.0}, "up_cap must be positive"),
+    ],
+    ids=str,
+)
+def test_a_tanh_clamp_that_megatron_refuses_raises(name, fields, message):
+    with pytest.raises(ValueError, match=message):
+        op_for(name, **fields)
 
 
 def test_an_op_as_the_function():

@@ -12,6 +12,7 @@ import torch
 import cupy_act as ca
 from cupy_act.compat import megatron, primus
 from cupy_act.compat import transformer_engine as te
+from tests.compat.support import compiled
 from tests.support import processes
 from tests.support.backends import BACKENDS
 from tests.support.cases import F32, F64, SUBJECTS, inputs
@@ -99,20 +100,17 @@ def through_autograd(function, arrays, options, wrap=lambda function: function):
     return {name: backend.get(value.detach()) for name, value in zip(["y", *leaves], [y, *gradients], strict=True)}
 
 
-def compiled(function):
-    torch.compiler.reset()
-    return torch.compile(function, backend="aot_eager", fullgraph=True)
-
-
 def test_every_function_is_covered():
     public = {getattr(module, name) for module in PEERS.values() for name in module.__all__}
-    assert public == {*FORWARD, *BACKWARD.values(), megatron.activation_from_config}
+    in_other_files = {megatron.activation_from_config, primus.swiglu_with_probs, primus.geglu_with_probs}
+    assert public == {*FORWARD, *BACKWARD.values(), *in_other_files}
     for module in PEERS.values():
         assert [name for name in dir(module) if not name.startswith("_")] == module.__all__
 
 
-def test_importing_needs_no_framework():
-    code = "import sys, cupy_act.compat; print(sorted({'torch', 'jax', 'cupy', 'megatron'} & sys.modules.keys()))"
+def test_importing_needs_no_framework_and_traces_no_formula():
+    unwanted = {"torch", "jax", "cupy", "megatron", "cupy_act._ops.tracer"}
+    code = f"import sys, cupy_act.compat; print(sorted({unwanted} & sys.modules.keys()))"
     assert processes.finish(processes.start(code)) == "[]"
 
 

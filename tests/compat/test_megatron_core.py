@@ -1,7 +1,11 @@
-"""`compat.megatron` against the installed megatron-core: its fusions, and its MLP."""
+"""`compat.megatron` against the installed megatron-core: its fusions, and its MLP.
+
+Cases for the clamps are added where the release has them. test_tanh_clamps.py needs no Megatron.
+"""
 
 import inspect
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +18,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about the optional packages that it does not find
     from megatron.core import activations
     from megatron.core.fusions import fused_bias_geglu, fused_bias_gelu, fused_bias_swiglu, fused_weighted_squared_relu
-    from megatron.core.transformer.mlp import MLP, MLPSubmodules
+    from megatron.core.transformer import mlp as mlp_module
     from megatron.core.transformer.transformer_config import TransformerConfig
 
 THEIRS = {
@@ -26,6 +30,7 @@ THEIRS = {
     "weighted_squared_relu_impl": fused_weighted_squared_relu.weighted_squared_relu_impl,
 }
 HAS_SWIGLU_CLAMP = "clamp_value" in inspect.signature(THEIRS["bias_swiglu_impl"]).parameters
+HAS_TANH_CLAMP = hasattr(TransformerConfig, "activation_func_tanh_clamp_scale")
 SHARE = 5e-6  # the two forms of GELU are more than ten times further apart
 
 pytestmark = pytest.mark.filterwarnings("ignore:full scope is deprecated")  # from a default of its own
@@ -51,6 +56,17 @@ if HAS_SWIGLU_CLAMP:
         ("bias_swiglu_impl", ["bias"], {"clamp_value": 0.0}),
         ("weighted_bias_swiglu_impl", [None, "weights"], {"clamp_value": 1.5}),
     ]
+if HAS_TANH_CLAMP:
+    FUSIONS += [
+        ("bias_swiglu_impl", ["bias"], {"gate_clamp_scale": 1.5}),
+        ("bias_swiglu_impl", [None], {"gate_clamp_scale": 1.5, "linear_clamp_scale": 2.5}),
+        ("bias_swiglu_impl", ["bias"], {"gate_clamp_scale": 1.5, "linear_clamp_scale": 2.5, "fp8_input_store": True}),
+        ("weighted_bias_swiglu_impl", [None, "weights"], {"gate_clamp_scale": 1.5}),
+        ("weighted_bias_swiglu_impl", [None, "weights"], {"gate_clamp_scale": 1.5, "linear_clamp_scale": 2.5}),
+        ("weighted_squared_relu_impl", ["weights"], {"clamp_scale": None}),
+        ("weighted_squared_relu_impl", ["weights"], {"clamp_scale": 1.5}),
+        ("weighted_squared_relu_impl", [], {"clamp_scale": 1.5}),
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -66,24 +82,14 @@ def results(y, leaves):
     return {"y": y} | dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))
 
 
-def compare_fusion(name, arguments, keywords, rows=(6,), device="cpu"):
+@pytest.mark.parametrize("rows", [(6,), (2, 3)], ids=["rank2", "rank3"])
+@pytest.mark.parametrize(("name", "arguments", "keywords"), FUSIONS, ids=str)
+def test_fusion(name, arguments, keywords, rows, device):
     arrays = {"input": 2 * torch.randn(*rows, 32), "bias": torch.randn(32), "weights": torch.rand(6, 1)}
     leaves = {key: array.to(device).requires_grad_() for key, array in arrays.items() if key in ("input", *arguments)}
     given = leaves["input"], *map(leaves.get, arguments)
     ours, theirs = getattr(megatron, name)(*given, **keywords), THEIRS[name](*given, **keywords)
     assert_same_results(results(ours, leaves), results(theirs, leaves), SHARE)
-
-
-@pytest.mark.parametrize("rows", [(6,), (2, 3)], ids=["rank2", "rank3"])
-@pytest.mark.parametrize(("name", "arguments", "keywords"), FUSIONS, ids=str)
-def test_fusion(name, arguments, keywords, rows):
-    compare_fusion(name, arguments, keywords, rows)
-
-
-@pytest.mark.gpu
-def test_fusions_on_the_gpu():
-    compare_fusion("bias_swiglu_impl", ["bias"], {}, device="cuda")
-    compare_fusion("weighted_bias_quick_geglu_impl", ["bias", "weights"], {"clamp_value": 1.5}, device="cuda")
 
 
 def saved_tensors(function, *arguments, **keywords):
@@ -119,12 +125,11 @@ def test_an_input_that_is_not_saved_is_not_marked():
 
 
 @pytest.mark.parametrize("name", [name for name in THEIRS if name != "bias_gelu_impl"])  # theirs takes *args
-def test_parameters_come_in_megatrons_order(name):
-    ours, theirs = (
-        list(inspect.signature(function).parameters) for function in (getattr(megatron, name), THEIRS[name])
-    )
-    shared = min(len(ours), len(theirs))  # each release appends some
-    assert ours[:shared] == theirs[:shared]
+def test_every_parameter_of_megatrons_is_in_its_place(name):
+    ours, theirs = (inspect.signature(function).parameters for function in (getattr(megatron, name), THEIRS[name]))
+    assert list(ours)[: len(theirs)] == list(theirs)  # an older release lacks the last ones
+    defaults = {key: each.default for key, each in theirs.items() if each.default is not each.empty}
+    assert {key: ours[key].default for key in defaults} == defaults
 
 
 class Linear(torch.nn.Linear):
@@ -139,6 +144,8 @@ class Linear(torch.nn.Linear):
 
 GATED, FUSED = {"gated_linear_unit": True}, {"bias_activation_fusion": True}
 CLAMP, OFFSET = {"activation_func_clamp_value": 1.0}, {"glu_linear_offset": 0.5}
+TANH, LINEAR_TANH = {"activation_func_tanh_clamp_scale": 1.5}, {"activation_func_tanh_clamp_scale_linear": 2.5}
+NO_BIAS = {"add_bias_linear": False}
 UNFUSED_FUNCTIONS = [
     *(F.gelu, F.silu, F.relu, F.mish, F.softplus, torch.sigmoid, torch.tanh),
     *(activations.squared_relu, activations.quick_gelu, activations.fast_gelu),
@@ -151,32 +158,89 @@ CONFIGS = [
     (F.gelu, GATED | CLAMP | OFFSET, False),
     (F.silu, GATED | CLAMP, True),
     (fused_bias_geglu.quick_gelu, GATED | CLAMP | OFFSET, True),
-    (F.gelu, FUSED, False),
-    (F.gelu, FUSED | GATED, False),
-    (F.gelu, FUSED | GATED | CLAMP, False),
-    (F.silu, FUSED | GATED, False),
-    (F.silu, FUSED | GATED | {"add_bias_linear": False}, True),
-    (fused_bias_geglu.quick_gelu, FUSED | GATED | CLAMP | OFFSET, True),
+]
+# The same for the configs under which the MLP calls a fusion, with that fusion's name in front.
+FUSED_CONFIGS = [
+    ("bias_gelu_impl", F.gelu, FUSED, False),
+    ("bias_geglu_impl", F.gelu, FUSED | GATED, False),
+    ("bias_geglu_impl", F.gelu, FUSED | GATED | CLAMP, False),
+    ("bias_swiglu_impl", F.silu, FUSED | GATED, False),
+    ("bias_swiglu_impl", F.silu, FUSED | GATED | NO_BIAS, False),
+    ("weighted_bias_swiglu_impl", F.silu, FUSED | GATED | NO_BIAS, True),
+    ("weighted_bias_quick_geglu_impl", fused_bias_geglu.quick_gelu, FUSED | GATED | CLAMP | OFFSET, True),
 ]
 if HAS_SWIGLU_CLAMP:
-    CONFIGS.append((F.silu, FUSED | GATED | CLAMP, False))
+    FUSED_CONFIGS += [
+        ("bias_swiglu_impl", F.silu, FUSED | GATED | CLAMP, False),
+        ("weighted_bias_swiglu_impl", F.silu, FUSED | GATED | NO_BIAS | CLAMP, True),
+    ]
+if HAS_TANH_CLAMP:
+    CONFIGS += [
+        *[(function, TANH, True) for function in UNFUSED_FUNCTIONS],
+        (F.silu, GATED | TANH, False),
+        (F.silu, GATED | TANH | LINEAR_TANH | OFFSET, True),
+    ]
+    FUSED_CONFIGS += [
+        ("bias_swiglu_impl", F.silu, FUSED | GATED | TANH, False),
+        ("bias_swiglu_impl", F.silu, FUSED | GATED | TANH | LINEAR_TANH, False),
+        ("weighted_bias_swiglu_impl", F.silu, FUSED | GATED | NO_BIAS | TANH, True),
+        ("weighted_bias_swiglu_impl", F.silu, FUSED | GATED | NO_BIAS | TANH | LINEAR_TANH, True),
+        (
+            "weighted_squared_relu_impl",
+            activations.squared_relu,
+            TANH | {"use_fused_weighted_squared_relu": True},
+            True,
+        ),
+    ]
+CONFIGS += [case[1:] for case in FUSED_CONFIGS]
 
 
-@pytest.mark.parametrize(
-    ("function", "fields", "scaled"), CONFIGS, ids=lambda value: getattr(value, "__name__", str(value))
-)
-def test_mlp(function, fields, scaled):
+def label(value):
+    return getattr(value, "__name__", str(value))
+
+
+def mlp_and_leaves(function, fields, scaled, device):
     config = TransformerConfig(num_layers=1, num_attention_heads=1, hidden_size=16, ffn_hidden_size=24)
     # Set afterwards: which combinations pass its checks depends on the release, and its MLP computes them all.
     for name, value in {"activation_func": function, **fields}.items():
         setattr(config, name, value)
-    mlp = MLP(config, MLPSubmodules(linear_fc1=Linear, linear_fc2=Linear), ffn_hidden_size=24)
+    mlp = mlp_module.MLP(config, mlp_module.MLPSubmodules(linear_fc1=Linear, linear_fc2=Linear), ffn_hidden_size=24)
     mlp.linear_fc2 = Linear(24, 16, bias=False)
+    mlp.to(device)
 
-    leaves = {"x": (3 * torch.randn(6, 16)).requires_grad_(), **dict(mlp.named_parameters())}
+    leaves = {"x": (3 * torch.randn(6, 16)).to(device).requires_grad_(), **dict(mlp.named_parameters())}
     if scaled:
-        leaves["scale"] = torch.rand(6, requires_grad=True)
-    theirs, _ = mlp(leaves["x"], per_token_scale=leaves.get("scale"))
+        leaves["scale"] = torch.rand(6).to(device).requires_grad_()
+    return mlp, leaves
+
+
+def results_of_mlp(mlp, leaves):
+    return results(mlp(leaves["x"], per_token_scale=leaves.get("scale"))[0], leaves)
+
+
+@pytest.mark.parametrize(("function", "fields", "scaled"), CONFIGS, ids=label)
+def test_the_op_of_a_config_is_what_the_mlp_applies(function, fields, scaled, device):
+    mlp, leaves = mlp_and_leaves(function, fields, scaled, device)
+    op = megatron.activation_from_config(mlp.config)
     hidden, bias = mlp.linear_fc1(leaves["x"])
-    ours, _ = mlp.linear_fc2(megatron.activation_from_config(config)(hidden, bias=bias, row_scale=leaves.get("scale")))
-    assert_same_results(results(ours, leaves), results(theirs, leaves), SHARE)
+    ours, _ = mlp.linear_fc2(op(hidden, bias=bias, row_scale=leaves.get("scale")))
+    assert_same_results(results(ours, leaves), results_of_mlp(mlp, leaves), SHARE)
+
+
+@pytest.mark.parametrize(("name", "function", "fields", "scaled"), FUSED_CONFIGS, ids=label)
+def test_the_mlp_with_our_fusion_swapped_in(name, function, fields, scaled, device):
+    mlp, leaves = mlp_and_leaves(function, fields, scaled, device)
+    theirs = results_of_mlp(mlp, leaves)
+    with mock.patch.object(mlp_module, name, wraps=getattr(megatron, name)) as swapped:
+        ours = results_of_mlp(mlp, leaves)
+    swapped.assert_called_once()
+    assert_same_results(ours, theirs, SHARE)
+
+    # Each tanh clamp moves the result by far more than the tolerance, so ignoring one could not have passed.
+    previous = theirs["y"]
+    for field in (*LINEAR_TANH, *TANH):
+        if field in fields:
+            setattr(mlp.config, field, None)
+            without = results_of_mlp(mlp, leaves)["y"]
+            assert (without - previous).abs().max() > 0.05 * previous.abs().max()
+            previous = without

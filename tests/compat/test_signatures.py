@@ -6,16 +6,19 @@ import pytest
 
 from cupy_act import compat
 
+CLAMPS = "clamp_value=None, gate_clamp_scale=None, linear_clamp_scale=None"
 SIGNATURES = {
     "megatron.activation_from_config": "config",
     "megatron.bias_gelu_impl": "input, bias",
     "megatron.bias_geglu_impl": "input, bias",
-    "megatron.bias_swiglu_impl": "input, bias, fp8_input_store=False, cpu_offload_input=False, clamp_value=None",
-    "megatron.weighted_bias_swiglu_impl": "input, bias, weights, fp8_input_store=False, clamp_value=None",
+    "megatron.bias_swiglu_impl": f"input, bias, fp8_input_store=False, cpu_offload_input=False, {CLAMPS}",
+    "megatron.weighted_bias_swiglu_impl": f"input, bias, weights, fp8_input_store=False, {CLAMPS}",
     "megatron.weighted_bias_quick_geglu_impl": (
         "input, bias, weights, fp8_input_store=False, linear_offset=0.0, clamp_value=None"
     ),
-    "megatron.weighted_squared_relu_impl": "input, weights",
+    "megatron.weighted_squared_relu_impl": "input, weights=None, clamp_scale=None",
+    "primus.swiglu_with_probs": "x, probs, row_mask, clamp_limit=None",
+    "primus.geglu_with_probs": "x, probs, row_mask, clamp_limit=None",
     "primus.bias_gelu_impl": "input, bias=None, row_mask=None",
     "primus.bias_geglu_impl": "input, bias=None, row_mask=None, clamp_value=None",
     "primus.bias_swiglu_impl": "input, bias=None, row_mask=None, clamp_value=None",
