@@ -130,6 +130,12 @@ DEVICE float e4m3_to_float(u16 pair, int which) {
 }
 #endif
 
+// CuPy compiles with -ftz=true, so a plain product takes subnormal factors and results for zero. This one keeps them.
+DEVICE float multiply_unflushed(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // One instruction each, good to 2 ulp. Subnormal numbers act as zero.
 DEVICE float quick_exp2(float a) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));

@@ -27,6 +27,28 @@ template <class Code, bool PowerOfTwo> DEVICE Scale scale_for(u32 amax, float fl
   }
 }
 
+// A caller's scale, moved to between 2^-126 and 2^126: past either end, it or its reciprocal would be flushed to 0.
+template <class Source> struct GivenScale {
+  Source source;
+
+  template <class Loaded> struct Value {
+    Loaded loaded;
+
+    template <class Math> DEVICE Math get() const {
+      u32 bits = float_bits(loaded.template get<float>()), size = bits & 0x7fffffff;
+      if (size < 0x7f800000) size = lesser(greater(size, 1u << 23), 253u << 23);
+      return bits_float((bits & 0x80000000) | size);
+    }
+  };
+
+  template <class Where> DEVICE auto load(const Where& where) const {
+    return Value<decltype(source.load(where))>{source.load(where)};
+  }
+};
+
+// An e8m0 byte is a float's exponent field, except that 0 stands for 2^-127 and 255 for NaN.
+DEVICE float e8m0_to_float(u32 byte) { return bits_float(byte << 23 | u32(byte == 0 || byte == 255) << 22); }
+
 // One scale for each block of each row, with any strides. Exponents keeps MXFP8's biased exponent byte.
 template <class Values, bool Exponents> struct RowScales {
   Values values;
@@ -44,7 +66,7 @@ template <class Values, bool Exponents> struct RowScales {
 
   template <class Where, class Index> DEVICE float load(const Where& where, Index, Index block) const {
     auto loaded = values.load(at(block), where);
-    if constexpr (Exponents) return bits_float(loaded.template get<u32>() << 23);
+    if constexpr (Exponents) return e8m0_to_float(loaded.template get<u32>());
     else return loaded.template get<float>();
   }
 
@@ -67,7 +89,7 @@ template <class Bytes> struct SwizzledScales {
   }
 
   template <class Where> DEVICE float load(const Where&, i64 row, i64 block) const {
-    return bits_float(bytes.load(at(row, block)).template get<u32>() << 23);
+    return e8m0_to_float(bytes.load(at(row, block)).template get<u32>());
   }
 
   // Zeroes this scale's share of what fills the tiles up: the rest of its row, and every rows-th row past the last.

@@ -13,7 +13,7 @@ template <class P> DEVICE void dequantize(const P& p) {
   float y[Tile<P>::size], scale = 0;
   UNROLL for (int i = 0; i < Tile<P>::size; ++i) {
     if (i % P::chunk == 0 && tile.lane.has(i)) scale = p.scales.load(where, row, p.block.divide(tile.lane.column(i)));
-    y[i] = codes.template get<float>(i) * scale;
+    y[i] = multiply_unflushed(codes.template get<float>(i), scale);
   }
   p.y.store(tile.lane, where, y);
 }

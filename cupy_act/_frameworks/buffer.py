@@ -14,7 +14,7 @@ from .._core.dtypes import ITEMSIZE, NUMPY, Array, name_of
 _HOST_TYPES = (1, 3)  # plain and pinned
 _GPU_TYPES = (2, 13)  # plain and managed
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
-_SPECIAL_DTYPES = {(6, 8): "bool", (10, 8): "float8_e4m3fn", (12, 8): "float8_e5m2"}
+_SPECIAL_DTYPES = {(6, 8): "bool", (10, 8): "float8_e4m3fn", (12, 8): "float8_e5m2", (14, 8): "float8_e8m0fnu"}
 _READ_ONLY = 1
 _LEGACY_STREAM = 1  # DLPack forbids 0
 

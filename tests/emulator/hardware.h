@@ -68,6 +68,7 @@ inline u32 pack_halves(float low, float high) {
   return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
 }
 
+inline float multiply_unflushed(float a, float b) { return a * b; }
 inline float flushed(float a) { return fabsf(a) < 0x1p-126f ? copysignf(0, a) : a; }
 inline float quick_exp2(float a) { return flushed(__builtin_exp2f(a)); }
 inline float quick_reciprocal(float a) { return flushed(1 / flushed(a)); }

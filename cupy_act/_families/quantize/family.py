@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from ..._core.arrays import Spec, Specs, Views
-from ..._core.dtypes import FLOATS, Array
+from ..._core.dtypes import E8M0, FLOATS, Array
 from ..._core.family import Axes, Family
 from ..._core.plan import Plan, Target
 from ..activation.formula import Formula
@@ -37,7 +37,7 @@ class Quantize(Formula, Scaling):
         return results
 
     def can_store(self, result_dtype: str, out_dtype: str) -> bool:
-        return out_dtype == result_dtype or (result_dtype, out_dtype) == (self.code, "uint8")
+        return out_dtype == result_dtype or (result_dtype, out_dtype) in ((self.code, "uint8"), ("uint8", E8M0))
 
     def out_label(self, result: str) -> str:
         return f"out.{result}"
@@ -72,7 +72,7 @@ class Dequantize(Scaling):
         data = inputs["x"]
         scale = self.scale_spec(data.shape)
         self.require_dtype("data", data, self.code, "uint8")
-        self.require_dtype("scale", inputs["scale"], scale.dtype)
+        self.require_dtype("scale", inputs["scale"], scale.dtype, *((E8M0,) if self.exponents else ()))
         self.require_shape("scale", inputs["scale"], scale.shape)
         return {"y": Spec(data.shape, "float32")}
 

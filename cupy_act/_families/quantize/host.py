@@ -13,6 +13,9 @@ from ..activation.host import Rows, Sheets
 from ..host_rows import HostRows, row_spans
 from .scaling import Scaling
 
+# In float64: 2^-127 is subnormal in float32, and a thread may be set to read those as 0, as XLA's are.
+_E8M0_VALUES = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan)
+
 
 def _scale_for(scaling: Scaling, amax: Array) -> Array:
     largest = float(ml_dtypes.finfo(NUMPY[scaling.code]).max)
@@ -24,14 +27,21 @@ def _scale_for(scaling: Scaling, amax: Array) -> Array:
     return scale.astype(np.float32)
 
 
+def _invertible(given: Array | float) -> Array:
+    """A caller's scale, moved to where it and its reciprocal are normal numbers, as `GivenScale` does on a GPU."""
+    scale = np.asarray(given, np.float32)
+    return np.where(np.isfinite(scale), np.copysign(np.clip(np.abs(scale), 2.0**-126, 2.0**126), scale), scale)
+
+
 def _per_column(scaling: Scaling, scales: Array, width: int) -> Array:
     return np.repeat(scales, scaling.block, -1)[:, :width] if isinstance(scaling.block, int) else scales
 
 
 class _Scales:
-    """Reads and writes the scales of some rows as float32 [rows, blocks], whatever their layout."""
+    """Reads and writes the scales of some rows as floats [rows, blocks], whatever their layout."""
 
     def __init__(self, scaling: Scaling, array: Array, width: int) -> None:
+        array = array.view(np.uint8) if scaling.exponents else array
         self._scaling, self._array, self.blocks = scaling, array, scaling.blocks(width)
         self._rows = HostRows(array, array.ndim - 1) if scaling.is_per_row else None
 
@@ -43,7 +53,7 @@ class _Scales:
         if self._scaling.block == "tensor":
             return self._array
         stored = self._rows.read(rows) if self._rows else self._array[self._swizzled(rows, slice(self.blocks))]
-        return (stored.astype(np.uint32) << 23).view(np.float32) if self._scaling.exponents else stored
+        return _E8M0_VALUES[stored] if self._scaling.exponents else stored
 
     def write(self, scales: Array, rows: Rows) -> None:
         stored = (scales.view(np.uint32) >> 23).astype(np.uint8) if self._scaling.exponents else scales
@@ -85,7 +95,8 @@ def quantize(
         for _, y in _whole_rows(sheets):
             amax = np.maximum(amax, np.abs(y).max(initial=0))
         given = arrays["quant_scale"].reshape(()) if "quant_scale" in arrays else quant_scale
-        arrays["amax"][...], arrays["scale"][...] = amax, _scale_for(scaling, amax) if given is None else given
+        scale = _scale_for(scaling, amax) if given is None else _invertible(given)
+        arrays["amax"][...], arrays["scale"][...] = amax, scale
     for rows, y in _whole_rows(sheets):
         scale = arrays["scale"] if scaling.block == "tensor" else _scale_for(scaling, _amax(scaling, y))
         data.write(to_float8(y / _per_column(scaling, scale, sheets.width), scaling.code), rows)

@@ -91,8 +91,9 @@ def _one_value(view: View) -> Field:
 
 def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None, views: Views) -> Plan:
     given = ABSENT if quant_scale is None else fields.reals("Constant<float>", "float32", [quant_scale])
+    given = _one_value(views["quant_scale"]) if "quant_scale" in views else given
     shared = {
-        "given_scale": _one_value(views["quant_scale"]) if "quant_scale" in views else given,
+        "given_scale": given if given is ABSENT else fields.record("GivenScale", [given], given),
         "amax": _one_value(views["amax"]),
         "tensor_scale": _one_value(views["scale"]),
         "amax_floor": fields.real(scaling.amax_floor, "float32"),
