@@ -1,5 +1,6 @@
 """`Grads` and `Quantized` as JAX pytrees. They may reach `jit` before any op has loaded the JAX bridge."""
 
+import contextlib
 import dataclasses
 import sys
 import threading
@@ -23,5 +24,6 @@ def register_with_jax() -> None:
         for container in CONTAINERS:
             fields = dataclasses.fields(container)
             static = [field.name for field in fields if field.metadata.get("static")]
-            register(container, [field.name for field in fields if field.name not in static], static)
+            with contextlib.suppress(Exception):  # nor must one whose function has changed
+                register(container, [field.name for field in fields if field.name not in static], static)
         _is_registered = True

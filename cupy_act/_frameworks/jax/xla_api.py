@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
@@ -12,6 +13,7 @@ VERSION = (0, 3)
 DTYPES = {
     1: "bool", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "uint8", 7: "uint16", 8: "uint32", 9: "uint64",
     10: "float16", 11: "float32", 12: "float64", 16: "bfloat16", 19: "float8_e5m2", 20: "float8_e4m3fn",
+    33: "float8_e8m0fnu",
 }  # fmt: skip
 
 _METADATA_EXTENSION = 1
@@ -83,6 +85,19 @@ class _Attributes(ctypes.Structure):
     )
 
 
+def _require_size(what: str, size: int, needed: int, *, exactly: bool = False) -> None:
+    """Each of XLA's structs begins with its size, and grows only at its end."""
+    if size < needed or (exactly and size != needed):
+        raise RuntimeError(
+            f"cupy_act does not support JAX {jax.__version__}: XLA's {what} has {size} bytes, expected {needed}. "
+            "Install a release of JAX that cupy_act's docs/jax.md names"
+        )
+
+
+def _end_of(field: Any) -> int:
+    return field.offset + field.size
+
+
 class Frame(ctypes.Structure):
     """One run of a custom call."""
 
@@ -95,6 +110,15 @@ class Frame(ctypes.Structure):
         ("results", _Buffers),
         ("attributes", _Attributes),
     )
+
+    def check_layout(self) -> None:
+        _require_size("call frame", self.struct_size, ctypes.sizeof(Frame))
+        _require_size("table of functions", _Api.from_address(self.api).struct_size, ctypes.sizeof(_Api))
+        for name in ("operands", "results", "attributes"):  # they lie in the frame, so a longer one moves the next
+            part = getattr(self, name)
+            _require_size(f"list of {name}", part.struct_size, ctypes.sizeof(part), exactly=name != "attributes")
+        for address in self.operands.items[: self.operands.size]:
+            _require_size("buffer", _Buffer.from_address(address).struct_size, ctypes.sizeof(_Buffer))
 
     def text(self) -> bytes:
         """The call's only attribute."""
@@ -122,10 +146,28 @@ class Frame(ctypes.Structure):
             raise RuntimeError("cupy_act: XLA gave its custom call no GPU stream")
         return query.answer
 
-    def error(self, exception: BaseException) -> int:
+    def can_report(self) -> bool:
+        has_api = self.struct_size >= _end_of(Frame.api)
+        return has_api and _Api.from_address(self.api).struct_size >= _end_of(_Api.create_error)
+
+    def describe_handler(self, traits: int) -> None:
+        """XLA asks this when a handler is registered, and refuses one that leaves the version blank."""
+        query = _Extension.from_address(self.extension)
+        if not self.can_report():
+            self.check_layout()
+        _require_size("query", query.struct_size, _end_of(_Extension.next))
+        metadata = query.metadata.contents
+        _require_size("metadata", metadata.struct_size, _end_of(_Metadata.traits))
+        metadata.version = _Version(ctypes.sizeof(_Version), None, *VERSION)
+        metadata.traits = traits
+
+    def error(self, exception: BaseException) -> int | None:
         message = type(exception).__name__
         with contextlib.suppress(Exception):
             message += f": {exception}"
+        if not self.can_report():
+            print(message, file=sys.stderr)
+            return None
         code = _INVALID_ARGUMENT if isinstance(exception, TypeError | ValueError) else _INTERNAL
         request = _NewError(ctypes.sizeof(_NewError), None, message.encode(errors="replace"), code)
         return _Api.from_address(self.api).create_error(ctypes.addressof(request))
@@ -134,21 +176,29 @@ class Frame(ctypes.Structure):
 _callbacks: list[object] = []  # XLA keeps bare pointers to them
 
 
-def register(target: str, platform: str, execute: Callable[[Frame], None], *, capturable: bool = False) -> None:
-    """`capturable`: `execute` only launches kernels on the frame's stream, so XLA may record and replay it."""
+def handler_for(execute: Callable[[Frame], None], traits: int = 0) -> Callable[[int], int | None]:
+    """What XLA calls with a frame's address. It returns an error's address, or None."""
+    is_checked = False
 
     def handle(address: int) -> int | None:
+        nonlocal is_checked
         frame = Frame.from_address(address)
         try:
-            if frame.extension and (query := _Extension.from_address(frame.extension)).type == _METADATA_EXTENSION:
-                metadata = query.metadata.contents
-                metadata.version = _Version(ctypes.sizeof(_Version), None, *VERSION)
-                metadata.traits = _COMMAND_BUFFER_COMPATIBLE if capturable else 0
-            else:
-                execute(frame)
+            if frame.extension and _Extension.from_address(frame.extension).type == _METADATA_EXTENSION:
+                frame.describe_handler(traits)
+                return None
+            if not is_checked:  # all of one XLA's frames are laid out alike
+                frame.check_layout()
+                is_checked = True
+            execute(frame)
         except BaseException as exception:  # ctypes would only print it, and XLA would use the unwritten results
             return frame.error(exception)
         return None
 
-    _callbacks.append(callback := _Handler(handle))
+    return handle
+
+
+def register(target: str, platform: str, execute: Callable[[Frame], None], *, capturable: bool = False) -> None:
+    """`capturable`: `execute` only launches kernels on the frame's stream, so XLA may record and replay it."""
+    _callbacks.append(callback := _Handler(handler_for(execute, _COMMAND_BUFFER_COMPATIBLE if capturable else 0)))
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(callback), platform=platform)
