@@ -1,13 +1,18 @@
 """JAX arrays, through one XLA custom call.
 
-From the outside in: `inputs` (adoption), `autodiff`, `batching`, `sharding`, `custom_call`, and at run time `handler`.
+From the outside in: `inputs` (adoption), `autodiff`, `batching`, `partitioning`, `custom_call`, and at run time
+`handler`.
 """
 
+import atexit
+import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..._core.family import family_of
 from ..jax_pytrees import register_with_jax
@@ -42,4 +47,19 @@ def _jitted(call: str) -> Callable[[Arrays], Arrays]:
     return jax.jit(cupy_act)
 
 
+def _finish_pending_work(process: int) -> None:
+    """A handler that XLA's own thread calls needs the GIL, which an interpreter that is ending never gives up."""
+    if os.getpid() != process:  # a forked child has none of XLA's threads
+        return
+    with jax.set_mesh(None), jax.transfer_guard("allow"):
+        # A device starts its programs in order, so this one also waits for those whose results were dropped.
+        last = [_nothing(jax.device_put(np.zeros(1, np.uint8), device)) for device in jax.local_devices()]
+    for array in last + jax.live_arrays():
+        with contextlib.suppress(Exception):  # an unread result's error is of no use now
+            array.block_until_ready()
+
+
+_nothing = jax.jit(lambda x: ~x)
+
 register_with_jax()
+atexit.register(_finish_pending_work, os.getpid())  # JAX registered its own cleanup earlier, so that runs later
