@@ -10,7 +10,8 @@ from jax.sharding import NamedSharding
 from ..._core.family import Family
 from ..registry import Arrays
 from .custom_call import results_of, specs_of
-from .sharding import call_sharded, explicit_mesh, fitted, placed
+from .partitioning import call_sharded
+from .sharding import explicit_mesh, fitted, placed
 
 
 def batchable(family: Family, arrays: Arrays) -> Arrays:

@@ -1,6 +1,7 @@
 """The primitive for one call on one device's arrays, and its lowering to an XLA custom call."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -43,13 +44,21 @@ def varying_axes(array: Any) -> frozenset[Any]:
     return jax.typeof(array).manual_axis_type.varying
 
 
+def is_symbolic(specs: Specs) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for spec in specs.values() for size in spec.shape)
+
+
 def call_locally(family: Family, arrays: Arrays) -> Arrays:
+    return bind(_primitive, family, arrays)
+
+
+def bind(primitive: Primitive, family: Family, arrays: Arrays) -> Arrays:
     inputs = specs_of(arrays)
-    results = _primitive.bind(*(arrays[name] for name in inputs), call=family.text, names=tuple(inputs))
+    results = primitive.bind(*(arrays[name] for name in inputs), call=family.text, names=tuple(inputs))
     return dict(zip(results_of(family, inputs), results, strict=True))
 
 
-def _describe(avals: Iterable[Any], call: str, names: tuple[str, ...]) -> tuple[Family, Specs, Specs]:
+def describe(avals: Iterable[Any], call: str, names: tuple[str, ...]) -> tuple[Family, Specs, Specs]:
     family, inputs = family_of(call), specs_of(dict(zip(names, avals, strict=True)))
     return family, inputs, results_of(family, inputs)
 
@@ -61,7 +70,7 @@ def _like(x: Any, spec: Spec) -> Any:
 
 
 def _result_types(*avals: Any, call: str, names: tuple[str, ...]) -> list[Any]:
-    return [_like(avals[0], spec) for spec in _describe(avals, call, names)[2].values()]
+    return [_like(avals[0], spec) for spec in describe(avals, call, names)[2].values()]
 
 
 @functools.lru_cache(maxsize=256)
@@ -75,24 +84,43 @@ def _run_without_jit(*arrays: Any, call: str, names: tuple[str, ...]) -> Any:
 
 
 def _lower_for_cpu(ctx: Any, *operands: Any, call: str, names: tuple[str, ...]) -> Any:
-    _, inputs, results = _describe(ctx.avals_in, call, names)
+    _, inputs, results = describe(ctx.avals_in, call, names)
     return jax.ffi.ffi_lowering(TARGET)(ctx, *operands, call=handler.attribute(call, inputs, results))
 
 
 def lower_for_gpu(
     ctx: Any, *operands: Any, call: str, names: tuple[str, ...], target: str = TARGET, sizes: Target | None = None
 ) -> Any:
-    family, inputs, results = _describe(ctx.avals_in, call, names)
-    views = {name: View.of(name, spec) for name, spec in {**inputs, **results}.items()}
-    plan_for = functools.partial(family.plan, views, frozenset())
-    plan = plan_for(sizes or Target())
-    _load_kernels(plan_for, ctx.module_context)
+    family, inputs, results = describe(ctx.avals_in, call, names)
+    if is_symbolic(inputs):
+        workspace = workspace_bound(family, inputs, sizes or Target())
+    else:
+        views = {name: View.of(name, spec) for name, spec in {**inputs, **results}.items()}
+        plan_for = functools.partial(family.plan, views, frozenset())
+        workspace = plan_for(sizes or Target()).workspace_bytes
+        _load_kernels(plan_for, ctx.module_context)
     buffers = list(results)
-    if plan.workspace_bytes:
+    if workspace != 0:
         buffers.append(WORKSPACE)
-        ctx = ctx.replace(avals_out=[*ctx.avals_out, _like(ctx.avals_in[0], Spec((plan.workspace_bytes,), "uint8"))])
+        ctx = ctx.replace(avals_out=[*ctx.avals_out, _like(ctx.avals_in[0], Spec((workspace,), "uint8"))])
     values = jax.ffi.ffi_lowering(target)(ctx, *operands, call=handler.attribute(call, inputs, buffers))
     return list(values)[: len(results)]
+
+
+def workspace_bound(family: Family, inputs: Specs, target: Target) -> Any:
+    """Bytes enough for the call's plan at any value of its symbolic sizes. The handler checks that they are."""
+    x = inputs["x"].shape
+    groups = sum(math.prod(inputs[name].shape) for name in family.counts & inputs.keys())
+    # Alignment, each group's offset, and two sums for each row that is too wide for a thread block.
+    bound = 1024 + 8 * groups + math.prod(x) // 64
+    if family.is_gradient:
+        labels, results = family.axes(inputs).labels, results_of(family, inputs)
+        sums = [spec for name, spec in results.items() if len(x) < 2 or labels[name] != labels["x"]]
+        if sums:
+            # Partial sums keep to their budgets, but each tile, group and result has at least one of its own.
+            least = math.prod(x) // 128 + 2 * (groups + 1) * math.prod(x[-1:]) + sum(math.prod(s.shape) for s in sums)
+            bound += 3 * target.partial_sum_bytes + 16 * least
+    return bound
 
 
 def _load_kernels(plan_for: Callable[[Target], Plan], module: Any) -> None:
@@ -107,9 +135,14 @@ def _load_kernels(plan_for: Callable[[Target], Plan], module: Any) -> None:
                 card.load(launch.kernel)
 
 
-_primitive = Primitive("cupy_act")
-_primitive.multiple_results = True
-_primitive.def_abstract_eval(_result_types)
-_primitive.def_impl(_run_without_jit)
+def new_primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(_result_types)
+    primitive.def_impl(_run_without_jit)
+    return primitive
+
+
+_primitive = new_primitive(TARGET)
 mlir.register_lowering(_primitive, _lower_for_cpu, platform="cpu")
 mlir.register_lowering(_primitive, lower_for_gpu, platform="cuda")

@@ -1,4 +1,4 @@
-"""Runs a call on each device's shards, as far as the family's axes allow. The rest is gathered."""
+"""How a call splits over a mesh: as far as the family's axes allow. The rest is gathered."""
 
 import dataclasses
 import math
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import NamedSharding
 
 from ..._core.arrays import Shape
@@ -65,23 +64,23 @@ def summed(part: Any, over: tuple[Any, ...], dtype: Any) -> Any:
 
 def explicit_mesh(arrays: Arrays) -> Any:
     """The mesh, if shardings are part of the arrays' types. Else None."""
-    mesh = _mesh_of(arrays)
+    mesh = mesh_of(arrays)
     return mesh if mesh.explicit_axes else None
 
 
-def _mesh_of(arrays: Arrays) -> Any:
+def mesh_of(arrays: Arrays) -> Any:
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays.values())]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def _typed_split(family: Family, arrays: Arrays, mesh: Any) -> Split:
+def typed_split(family: Family, arrays: Arrays, mesh: Any) -> Split:
     return Split(family, arrays, {name: jax.typeof(array).sharding for name, array in arrays.items()}, mesh)
 
 
 def fitted(family: Family, arrays: Arrays) -> Arrays:
     """The inputs in the shapes that their labels describe, and all varying alike inside `shard_map`."""
     shapes, mesh = family.axes(specs_of(arrays)).shapes, explicit_mesh(arrays)
-    split = None if mesh is None else _typed_split(family, arrays, mesh)
+    split = None if mesh is None else typed_split(family, arrays, mesh)
     varying = frozenset().union(*map(varying_axes, arrays.values()))
     inputs = {}
     for name, array in arrays.items():
@@ -102,71 +101,3 @@ def placed(array: Any, shape: Shape, sharding: NamedSharding | None) -> Any:
     if sharding is None or jax.typeof(array).sharding == sharding:
         return array
     return jax.sharding.reshard(array, sharding)
-
-
-def call_sharded(family: Family, arrays: Arrays) -> Arrays:
-    """For fitted arrays."""
-    mesh = _mesh_of(arrays)
-    is_empty = any(0 in array.shape for array in arrays.values())  # XLA's partitioners can crash on these
-    if not mesh.explicit_axes:
-        # custom_partitioning does not work inside shard_map.
-        return call_locally(family, arrays) if is_empty or mesh.manual_axes else _call_partitioned(family, arrays)
-    split = _typed_split(family, arrays, mesh)
-    with jax.sharding.use_abstract_mesh(mesh):
-        if is_empty:
-            return jax.sharding.reshard(call_locally(family, arrays), split.result_shardings())
-        if mesh.auto_axes and not mesh.manual_axes:
-            call = jax.sharding.auto_axes(lambda a: call_sharded(family, a), out_sharding=split.result_shardings())
-            return call(arrays)
-        return jax.shard_map(
-            lambda shards: split.call_on_shards(fitted(family, shards)),
-            in_specs=({name: split.spec(name) for name in arrays},),
-            out_specs={name: sharding.spec for name, sharding in split.result_shardings().items()},
-            # The default is every axis but those that an enclosing vmap has taken.
-            axis_names=frozenset(mesh.explicit_axes if mesh.manual_axes else ()),
-        )(arrays)
-
-
-def _call_partitioned(family: Family, arrays: Arrays) -> Arrays:
-    """The shardings are known only when XLA has propagated them, and it then asks for the code of one shard."""
-
-    def split_of(mesh: Any, operands: tuple[Arrays]) -> Split:
-        return Split(family, operands[0], {name: array.sharding for name, array in operands[0].items()}, mesh)
-
-    def partition(mesh: Any, operands: tuple[Arrays], _: Any) -> tuple[Any, ...]:
-        split = split_of(mesh, operands)
-
-        def on_shards(shards: Arrays) -> Arrays:
-            # XLA asks while the caller's mesh is set, whose explicit axes would put constraints inside the sums.
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh.update_axis_types(manual)):
-                return split.call_on_shards(shards)
-
-        manual = dict.fromkeys(mesh.axis_names, jax.sharding.AxisType.Manual)
-        return mesh, on_shards, split.result_shardings(), ({n: split.sharding(n) for n in operands[0]},)
-
-    call = custom_partitioning(lambda whole: call_locally(family, whole))
-    call.def_partition(
-        partition,
-        infer_sharding_from_operands=lambda mesh, operands, _: split_of(mesh, operands).result_shardings(),
-        sharding_rule=_propagation_rule(family, arrays),
-    )
-    return call(arrays)
-
-
-def _propagation_rule(family: Family, arrays: Arrays) -> SdyShardingRule:
-    inputs = specs_of(arrays)
-    axes = family.axes(inputs)
-    factors: dict[object, str] = {}
-    whole = []
-
-    def mapping(name: str) -> ArrayMapping:
-        keys = [(name, axis) if label is None else label for axis, label in enumerate(axes.labels[name])]
-        for key in keys:
-            if key not in factors:
-                factors[key] = f"f{len(factors)}"
-                if isinstance(key, tuple) or key in axes.whole:
-                    whole.append(factors[key])
-        return ArrayMapping(*(factors[key] for key in keys))
-
-    operands, results = (tuple(map(mapping, sorted(names))) for names in (inputs, results_of(family, inputs)))
-    return SdyShardingRule(operands, results, need_replication_factors=tuple(whole))
