@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from ._core.results import Grads
-from ._frameworks import register_with_torch as _register_with_torch
+from ._frameworks.imports import load_with as _load_with
 from ._ops.builtin import (
     geglu,
     geglu_tanh,
@@ -88,4 +88,7 @@ _layers = map(type, (causal_conv1d, decay_gate, gated_rms_norm, l2_norm))
 for _public in (FP8, MXFP8, Grads, Op, Quantized, define, get, *_layers):
     _public.__module__ = __name__
 
-_register_with_torch()
+_load_with("torch", f"{__name__}._frameworks.torch")
+_load_with("torch", f"{__name__}._nn.products")
+_load_with("torch.distributed.tensor", f"{__name__}._frameworks.torch.sharding")
+_load_with("jax", f"{__name__}._frameworks.jax_pytrees")

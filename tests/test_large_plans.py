@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cupy_act as ca
-from cupy_act._core.plan import WORKSPACE, Target
+from cupy_act._core.plan import Target
 from cupy_act._cuda.gpu import gpu
 from cupy_act._frameworks.registry import RUNNERS
 from tests.deltanet import cases as deltanet
@@ -96,7 +96,7 @@ def test_fitted_pieces(backend, case):
 
 @pytest.mark.kernel_path
 def test_wide_fp8_rows_prefetch_the_next_wave(backend, monkeypatch):
-    card = RUNNERS[EmulatedArray].__self__.gpu if isinstance(backend, Emulated) else gpu(0)
+    card = RUNNERS[EmulatedArray].__self__.card if isinstance(backend, Emulated) else gpu(0)
     monkeypatch.setattr(card, "target", TINY_CARD._replace(prefetch_bytes=1 << 16))
     arrays = inputs(SILU, (257, 8200), F32)
     fp8.assert_right(backend, ca.silu.quantize(backend.put(arrays["x"]), format=fp8.ROW), SILU, arrays)
@@ -119,13 +119,14 @@ def test_fitted_pieces_fill_whole_waves():
 
 
 def workspace_bytes(call, target):
-    sizes = {}
+    shapes = []
     with emulating(target) as card:
-        adapter = RUNNERS[EmulatedArray].__self__
         card.load = card.allow = lambda *_: 1
-        adapter._launch = lambda prepared, *_: sizes.update({a[0]: a[1][0] for a in prepared[1]}) or {}
+        card.launch = lambda *_: None
+        RUNNERS[EmulatedArray].__self__.empty = lambda shape, *_: shapes.append(shape) or np.empty(0)
         call()
-    return sizes[WORKSPACE]
+    (size,) = shapes[-1]  # the workspace comes last
+    return size
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,6 +1,7 @@
 """Imports run one way, and importing the package imports no framework."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import cupy_act
 
 PACKAGE = Path(cupy_act.__file__).parent
-LAYERS = ["_core", "_cuda", "_families", "_frameworks", "_ops"]
+LAYERS = ["_core", "_cuda", "_families", "_frameworks", "_ops", "math", "_nn", "compat"]
 
 
 def imported_layers(path):
@@ -25,7 +26,7 @@ def imported_layers(path):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below(layer):
-    files = list((PACKAGE / layer).rglob("*.py"))
+    files = [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]
     assert files
     for path in files:
         assert set(imported_layers(path)) <= set(LAYERS[: LAYERS.index(layer) + 1]), path
@@ -34,3 +35,18 @@ def test_a_layer_imports_only_those_below(layer):
 def test_import_needs_no_framework():
     code = "import sys, cupy_act; print(sorted({'torch', 'jax', 'cupy', 'scipy'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=PACKAGE.parent).strip() == "[]"
+
+
+def imported_modules(path):
+    """Inside functions too, where a cycle can hide."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for name in node.names:
+                files = base / f"{name.name}.py", base / name.name / "__init__.py", base.with_suffix(".py")
+                yield next((file for file in files if file.exists()), base / "__init__.py")
+
+
+def test_no_import_cycle():
+    imports = {path: set(imported_modules(path)) for path in PACKAGE.rglob("*.py")}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)

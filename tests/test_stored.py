@@ -101,7 +101,9 @@ def test_call_texts():
     assert {json.loads(text)["kind"] for text, _ in stored} == kinds, "append a call of the new family"
     with Recorder() as recorder:
         every_call()
-    for (text, names), (_, (_, names_now, tensors), expected) in zip(stored, recorder.calls, strict=True):
+    for (text, names), (_, (_, names_now, tensors, *buffers), expected) in zip(stored, recorder.calls, strict=True):
+        if buffers:  # stored programs give them to `call`, which leaves them as they are, so they start as they did
+            tensors, expected = [*tensors, *map(torch.ones_like, buffers[0])], buffers[0]
         by_name = dict(zip(names_now.split(","), tensors, strict=True))
         with torch.no_grad():
             results = torch.ops.cupy_act.call(text, names, [by_name[name] for name in names.split(",")])

@@ -1,7 +1,7 @@
 """Descriptions of arrays that belong to no framework."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from .dtypes import ITEMSIZE
 
@@ -58,11 +58,24 @@ class View(NamedTuple):
 Views = Mapping[str, View]
 
 
+# For each framework's type of a comparison of symbolic sizes: whether it is known to hold.
+SYMBOLIC_CONDITIONS: dict[type, Callable[[Any], bool]] = {}
+
+
+def surely(condition: Any) -> bool:
+    """False where it depends on data that a tracer does not have. The call is checked again when it runs."""
+    return SYMBOLIC_CONDITIONS.get(type(condition), bool)(condition)
+
+
+def differ(a: Shape, b: Shape) -> bool:
+    return len(a) != len(b) or any(surely(m != n) for m, n in zip(a, b, strict=True))
+
+
 def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)
-        itemsize *= size or 1
+        itemsize *= 1 if surely(size == 0) else size
     return tuple(reversed(strides))
 
 

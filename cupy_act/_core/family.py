@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
-from .arrays import Shape, Spec, Specs, Views
+from .arrays import Shape, Spec, Specs, Views, differ
 from .dtypes import FLOATS, Array
 from .plan import Plan, Target
 
@@ -125,7 +125,7 @@ class Family(ABC):
                 self.require_dtype(name, spec, *FLOATS)
 
     def require_shape(self, name: str, spec: Spec, *allowed: Shape) -> None:
-        if not any(len(shape) == len(spec.shape) and shape == spec.shape for shape in allowed):
+        if all(differ(shape, spec.shape) for shape in allowed):
             raise ValueError(f"{self.name}: {name} must have shape {_one_of(allowed)}, got {spec.shape}")
 
     def replace(self, **changes: Any) -> Self:

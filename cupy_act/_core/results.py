@@ -1,25 +1,17 @@
 """The containers that results come back in."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound=type)
 
 CONTAINERS: list[type] = []  # dataclasses of arrays, and of fields whose metadata says "static"
 STATIC_TYPES: dict[str, type] = {}  # the frozen dataclasses that those fields hold, by name
-ON_BUILD: list[Callable[[], None]] = []  # called for each new container
 
 
 def container(cls: T) -> T:
     CONTAINERS.append(cls)
     return cls
-
-
-class Container:
-    def __post_init__(self) -> None:
-        for hook in ON_BUILD:
-            hook()
 
 
 def static(cls: T) -> T:
@@ -29,7 +21,7 @@ def static(cls: T) -> T:
 
 @container
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Grads(Container):
+class Grads:
     """The gradients of a backward call, under their arrays' names, and the output `y`. Each is None where absent.
 
     Also names the buffers for `out=`. It is no tuple: read it by attribute.

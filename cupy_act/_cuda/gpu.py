@@ -13,6 +13,8 @@ from .install import check_nvrtc, explaining_compile_errors
 from .install import import_cupy as import_cupy
 from .source import COMPILE_OPTIONS, entry_name, source_of
 
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for its two default streams
+
 _OLDEST_ARCHITECTURE = 75
 _HARMLESS_SPILL_BYTES = 16
 _SMALLEST_PREFETCH_CACHE = 32 << 20  # a smaller one has little room beside the rows in flight
@@ -34,10 +36,18 @@ class Device(Protocol):
 
     def load(self, kernel: Kernel) -> int: ...
 
+    def is_capturing(self, stream: int) -> bool: ...
 
-def _launch_function() -> Callable[..., int | None]:
-    """CuPy has no launch that takes attributes, so this one comes from the driver that CuPy has loaded."""
-    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuLaunchKernelEx
+
+def _driver_library() -> Any:
+    """The driver that CuPy has loaded. CuPy itself has no launch that takes attributes, and no green contexts."""
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+
+def device_of_address(address: int) -> int:
+    """An empty array has no address, and counts as on the current device."""
+    runtime = import_cupy().cuda.runtime
+    return runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
 
 
 def _refuse_forked() -> int:
@@ -52,11 +62,11 @@ class Gpu:
         self._functions: dict[Kernel, Any] = {}
         self._lock = threading.Lock()
 
-        previous = self.current_context()
-        self._runtime.setDevice(number)  # makes the primary context, which every framework shares
-        self.context = self.current_context()
-        if previous:
-            self._driver.ctxSetCurrent(previous)
+        # The primary context is the one that every framework shares. cudaSetDevice would change the current device.
+        self._number, self._library, context = number, _driver_library(), ctypes.c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), number)
+        self.context = context.value or 0
         architecture = int(cupy.cuda.Device(number).compute_capability)
         if architecture < _OLDEST_ARCHITECTURE:
             raise RuntimeError(f"cupy_act needs a GPU of sm_{_OLDEST_ARCHITECTURE} or later, got sm_{architecture}")
@@ -65,7 +75,7 @@ class Gpu:
             for attribute in (self._runtime.cudaDevAttrMultiProcessorCount, self._runtime.cudaDevAttrL2CacheSize)
         )
         self.target = Target(processors=processors, prefetch_bytes=cache // 10 * (cache >= _SMALLEST_PREFETCH_CACHE))
-        self.launch = _launch_function()
+        self.launch = self._library.cuLaunchKernelEx
         starts_early = architecture >= 90 and self._runtime.driverGetVersion() >= 12030  # older graphs cannot record it
         self.attributes = ctypes.addressof(_EARLY_START), int(starts_early)
         if hasattr(os, "register_at_fork"):
@@ -75,15 +85,35 @@ class Gpu:
         """CUDA does not survive a fork, nor does a thread that was compiling. Every call asks for the context first."""
         self._lock, self.current_context = threading.Lock(), _refuse_forked
 
+    def _call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self._library, function)(*arguments):
+            raise self._driver.CUDADriverError(status)
+
+    def _is_in_green_context(self) -> bool:
+        if not hasattr(self._library, "cuStreamGetGreenCtx"):  # drivers before 12.4
+            return False
+        green = ctypes.c_void_p()
+        self._call("cuStreamGetGreenCtx", None, ctypes.byref(green))
+        return bool(green)
+
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Work on this GPU, from a thread that has another one current or none yet."""
+        """Work on this GPU, from a thread that may have another context current, or none yet."""
         previous = self.current_context()
+        is_on_this_gpu = bool(previous) and self._driver.ctxGetDevice() == self._number
+        # A green context runs the primary one's kernels, and has default streams of its own, so the work stays there.
+        if previous == self.context or (is_on_this_gpu and self._is_in_green_context()):
+            yield
+            return
+        if is_on_this_gpu:  # a context that a program has made for itself shares no stream with ours
+            self._call("cuCtxSynchronize")
         self._driver.ctxSetCurrent(self.context)
         try:
             yield
+            if is_on_this_gpu:
+                self._call("cuCtxSynchronize")
         finally:
-            if previous:
+            if previous or self._number:  # without a context, device 0 is the current one already
                 self._driver.ctxSetCurrent(previous)
 
     def load(self, kernel: Kernel) -> int:
@@ -115,12 +145,13 @@ class Gpu:
             return module.get_function(entry_name(kernel)).kernel
 
     def is_capturing(self, stream: int) -> bool:
-        is_default = stream in (0, self._runtime.streamLegacy)  # which cannot capture, and refuses the question
+        is_default = stream in (0, LEGACY_STREAM)  # which cannot capture, and refuses the question
         return not is_default and bool(self._runtime.streamIsCapturing(stream))
 
     def order(self, first: int, then: int) -> None:
         """Make stream `then` wait for what stream `first` holds now."""
-        if first == then or self.is_capturing(first):
+        # A graph can wait for nothing outside it, nor can anything outside wait for its capture.
+        if first == then or self.is_capturing(first) or self.is_capturing(then):
             return
         with self.current():
             event = self._cupy.cuda.Event(disable_timing=True)

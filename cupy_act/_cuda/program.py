@@ -56,7 +56,7 @@ class Program:
                 picks.append(position[ROWS] + len(self._known))
                 self._known.append(part)
         pack, pick = struct.Struct(layout).pack_into, operator.itemgetter(*picks)
-        return ctypes.c_void_p(self.device.load(launch.kernel)), sizes, pack, pick
+        return ctypes.c_void_p.from_param(self.device.load(launch.kernel)), sizes, pack, pick
 
     def _set_grids(self, rows: int) -> None:
         self._steps: list[Any] = []
@@ -64,7 +64,7 @@ class Program:
             if (blocks := blocks_for(rows)) > _MOST_BLOCKS:
                 raise ValueError(f"cupy_act: a launch has at most {_MOST_BLOCKS} blocks, but x needs {blocks}; split x")
             if blocks:
-                self._steps.append((blocks, prepared))
+                self._steps.append((blocks, *prepared))
 
     def stretched(self, old_size: int, new_size: int) -> "Program":
         """The same program for another size of x's first axis."""
@@ -74,11 +74,15 @@ class Program:
         other._set_grids(rows)
         return other
 
-    def launch(self, addresses: list[Any], stream: int) -> None:
-        """The device's context must be current."""
+    def launch(self, addresses: list[Any], stream: int, is_current: bool = False) -> None:
+        """Uses `addresses` up."""
+        device = self.device
+        if device.current_context() != device.context and not is_current:
+            with device.current():
+                return self.launch(addresses, stream, is_current=True)
         buffer, config, arguments = _staging.all
-        values = addresses + self._known
-        for blocks, (function, sizes, pack, pick) in self._steps:
-            pack(buffer, 0, blocks, sizes, stream, *pick(values))
-            if status := self.device.launch(config, function, arguments, None):
+        addresses += self._known
+        for blocks, function, sizes, pack, pick in self._steps:
+            pack(buffer, 0, blocks, sizes, stream, *pick(addresses))
+            if status := device.launch(config, function, arguments, None):
                 raise import_cupy().cuda.driver.CUDADriverError(status)

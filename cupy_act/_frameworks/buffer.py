@@ -1,4 +1,4 @@
-"""Borrowed memory: what DLPack describes, read straight from the capsule.
+"""Borrowed memory: what DLPack or the CUDA array interface describes, read straight from that description.
 
 NumPy and CuPy each refuse some dtypes and strides on import, and CuPy's import costs more than a launch.
 """
@@ -10,13 +10,13 @@ import numpy as np
 
 from .._core.arrays import CPU, Shape, dense_strides
 from .._core.dtypes import ITEMSIZE, NUMPY, Array, name_of
+from .._cuda.gpu import LEGACY_STREAM, PER_THREAD_STREAM, device_of_address
 
 _HOST_TYPES = (1, 3)  # plain and pinned
 _GPU_TYPES = (2, 13)  # plain and managed
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _SPECIAL_DTYPES = {(6, 8): "bool", (10, 8): "float8_e4m3fn", (12, 8): "float8_e5m2", (14, 8): "float8_e8m0fnu"}
-_READ_ONLY = 1
-_LEGACY_STREAM = 1  # DLPack forbids 0
+_READ_ONLY, _IS_COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
@@ -98,29 +98,33 @@ def dlpack_device(value: Any, what: str) -> int:
     return CPU if kind in _HOST_TYPES else number
 
 
-def _open(capsule: Any) -> tuple[_Tensor, bool]:
+def _open(capsule: Any) -> tuple[_Tensor, int]:
+    """The tensor and its flags."""
     name = _capsule_name(capsule)
     if name == b"dltensor":
-        return _Tensor.from_address(_capsule_pointer(capsule, name)), True
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
     if (
         name == b"dltensor_versioned"
         and (managed := _Versioned.from_address(_capsule_pointer(capsule, name))).major == 1
     ):
-        return managed.tensor, not managed.flags & _READ_ONLY
+        return managed.tensor, managed.flags
     raise TypeError(f"cupy_act: expected an unused capsule of DLPack 0 or 1, got {name!r}")
 
 
-def borrow(value: Any, stream: int | None, what: str) -> Buffer:
+def borrow(value: Any, stream: int | None, what: str, *, may_copy: bool = True) -> Buffer:
     """The producer orders its work before `stream`. The capsule stays unconsumed, so dropping it frees the tensor."""
-    request = {} if stream is None else {"stream": stream or _LEGACY_STREAM}
+    # DLPack forbids 0, and many producers refuse the per-thread stream, which waits for the legacy one by itself.
+    request = {} if stream is None else {"stream": LEGACY_STREAM if stream in (0, PER_THREAD_STREAM) else stream}
     try:
         try:
-            capsule = value.__dlpack__(**request, max_version=(1, 1))
+            capsule = value.__dlpack__(**request, max_version=(1, 1), **({} if may_copy else {"copy": False}))
         except TypeError:
             capsule = value.__dlpack__(**request)
     except BufferError as error:
         raise TypeError(f"{what} cannot be read through DLPack: {error}") from error
-    tensor, writable = _open(capsule)
+    tensor, flags = _open(capsule)
+    if flags & _IS_COPIED and not may_copy:
+        raise TypeError(f"{what} must lend its own memory, but it gave a copy")
     dtype = _SPECIAL_DTYPES.get((tensor.code, tensor.bits), f"{_KINDS.get(tensor.code)}{tensor.bits}")
     if dtype not in NUMPY or tensor.lanes != 1:
         raise TypeError(
@@ -132,7 +136,21 @@ def borrow(value: Any, stream: int | None, what: str) -> Buffer:
         # CuPy has divided negative byte strides as unsigned numbers. Multiplying modulo 2^64 undoes that.
         strides = tuple(ctypes.c_int64(stride * itemsize).value for stride in tensor.strides[: tensor.ndim])
     device = CPU if tensor.device_type in _HOST_TYPES else tensor.device_id
-    return Buffer(shape, strides, dtype, device, (tensor.data or 0) + tensor.byte_offset, (capsule, value), writable)
+    address = (tensor.data or 0) + tensor.byte_offset
+    return Buffer(shape, strides, dtype, device, address, (capsule, value), not flags & _READ_ONLY)
+
+
+def borrow_cuda_array(value: Any, what: str) -> tuple[Buffer, int | None]:
+    """By `__cuda_array_interface__`. Also gives the stream that the producer works on, if it names one."""
+    interface = value.__cuda_array_interface__
+    dtype, shape, (address, is_read_only) = np.dtype(interface["typestr"]), tuple(interface["shape"]), interface["data"]
+    if dtype.name not in NUMPY or not dtype.isnative:
+        raise TypeError(f"{what} has an unsupported dtype, {dtype}")
+    if interface.get("mask") is not None:
+        raise TypeError(f"{what} must have no masked values, which would be read")
+    strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
+    buffer = Buffer(shape, strides, dtype.name, device_of_address(address), address, value, not is_read_only)
+    return buffer, interface.get("stream")
 
 
 class Relabelled:

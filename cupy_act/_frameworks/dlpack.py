@@ -1,20 +1,22 @@
-"""Any other object with `__dlpack__`: NumPy or CuPy does the work on a view of it."""
+"""Any other object with `__dlpack__` or `__cuda_array_interface__`: NumPy or CuPy does the work on a view of it."""
 
 from typing import Any
 
 from .._core.arrays import CPU
 from .._core.dtypes import FLOAT8, name_of
 from .._core.family import family_of
-from .buffer import Relabelled, borrow, dlpack_device
+from .buffer import Relabelled
+from .foreign import Adoption, device_of
 from .registry import Arrays, adapter_module
 
 
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    x, what = arrays["x"], f"{family_of(call).name}: x"
-    device = dlpack_device(x, what)
+    x, family = arrays["x"], family_of(call)
+    device = device_of(family, "x", x)
     worker = adapter_module("numpy" if device == CPU else "cupy")
-    view = worker.ADAPTER.wrap(borrow(x, None if device == CPU else worker.ADAPTER.stream(device), what))
-    results = worker.run(call, {**arrays, "x": view}, outs)
+    adoption = Adoption(worker.ADAPTER, family, device)
+    results = worker.run(call, arrays | adoption.inputs({"x": x}), outs)
+    adoption.finish()
     if not hasattr(x, "__array_namespace__"):
         return results
     namespace = x.__array_namespace__()

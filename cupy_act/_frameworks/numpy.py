@@ -1,6 +1,7 @@
 """NumPy arrays, numbers and lists."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ import numpy as np
 from .._core.arrays import CPU, Shape, dense_strides
 from .._core.dtypes import NUMPY, Array, name_of
 from .._core.family import Family, family_of
+from .adapter import Allocator
 from .buffer import Buffer
-from .eager import Eager, host_values, require_unmasked
+from .eager import Eager
 from .foreign import run_mixed
+from .host_values import host_values, require_unmasked
 from .registry import Arrays, adapter_module, framework_of
 
 
@@ -22,32 +25,32 @@ class _Integers(np.ndarray[Any, Any]):
     """Integers that the checks take for float64. The NumPy code converts them block by block, as it reads them."""
 
 
+def _empty(shape: Shape, strides: Shape, dtype: Any) -> Array:
+    if strides == dense_strides(shape):
+        return np.empty(shape, dtype)
+    memory = np.empty(span_elements(shape, strides), dtype)
+    return np.ndarray(shape, dtype, memory, strides=[stride * dtype.itemsize for stride in strides])
+
+
 class NumpyAdapter(Eager):
     framework = "numpy"
 
-    def describe(self, array: Array) -> tuple[Any, Any, Any, int, int]:
-        return array.shape, array.strides, NUMPY["float64"] if type(array) is _Integers else array.dtype, CPU, 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.address, self.stream = operator.attrgetter("ctypes.data"), lambda device: 0
 
-    def dtype_name(self, dtype: Any) -> str:
-        return name_of(dtype)
+    def describe(self, array: Array) -> tuple[Any, Any, Any, Any, int]:
+        dtype = NUMPY["float64"] if type(array) is _Integers else array.dtype
+        return array.shape, array.strides, dtype, CPU, self.address(array)
 
-    def native_dtype(self, name: str) -> Any:
-        return NUMPY[name]
-
-    def empty(self, shape: Shape, strides: Shape, dtype: Any, device: int) -> tuple[Any, int]:
-        if strides == dense_strides(shape):
-            return np.empty(shape, dtype), 0
-        memory = np.empty(span_elements(shape, strides), dtype)
-        return np.ndarray(shape, dtype, memory, strides=[stride * dtype.itemsize for stride in strides]), 0
+    def allocator(self, device: int) -> Allocator:
+        return _empty
 
     def copy(self, array: Array) -> Array:
         return array.copy()
 
     def wrap(self, buffer: Buffer) -> Array:
         return buffer.to_numpy()
-
-    def buffer(self, array: Array) -> Buffer:
-        return Buffer.of_numpy(array)
 
     def to_numpy(self, array: Array) -> Array:
         return np.asarray(array)
@@ -57,13 +60,13 @@ ADAPTER = NumpyAdapter()
 
 
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    if all(type(array) is np.ndarray for array in (*arrays.values(), *outs.values())):
+    if not outs and all(type(array) is np.ndarray for array in arrays.values()):
         return _execute(call, arrays, outs)
     if any(framework_of(array) == "jax" and adapter_module("jax").is_traced(array) for array in arrays.values()):
         return adapter_module("jax").run(call, arrays, outs)  # as JAX's own functions do with a NumPy array
     family = family_of(call)
     plain = {n: _operand(family, n, a) if framework_of(a) == "numpy" else a for n, a in arrays.items()}
-    return run_mixed(ADAPTER, lambda _: CPU, _execute, call, plain, outs)
+    return run_mixed(ADAPTER, _execute, call, plain, outs)
 
 
 def _execute(call: str, arrays: Arrays, outs: Arrays) -> Arrays:

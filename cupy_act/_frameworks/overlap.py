@@ -1,67 +1,91 @@
 """Which of the caller's arrays share memory with the ones that will be written."""
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.dtypes import ITEMSIZE, Array
+from .._core.arrays import CPU, View
+from .._core.dtypes import Array
 from .._core.family import Family
 from .buffer import Buffer
 
 _SEARCH_STEPS = 10_000
+_REMEMBERED_DISTANCES = 64
+_ANY_ADDRESS = 1 << 62
 
 
-def inputs_to_copy(family: Family, inputs: Mapping[str, Buffer], outs: Mapping[str, Buffer]) -> set[str]:
-    """The inputs that writing `outs` would spoil. Raises for buffers that cannot be written."""
-    for name, out in outs.items():
-        if not out.writable:
-            raise ValueError(f"{family.name}: {family.out_label(name)} must be writable, got a read-only array")
-        if _overlaps_itself(out):
-            raise ValueError(
-                f"{family.name}: {family.out_label(name)} must not overlap itself, got strides {out.strides} (bytes)"
-            )
-    for first, second in itertools.combinations(outs, 2):
-        if _overlap(outs[first], outs[second]):
-            raise ValueError(
-                f"{family.name}: {family.out_label(first)} and {family.out_label(second)} must not overlap"
-            )
-    return {
-        name
-        for (name, array), (result, out) in itertools.product(inputs.items(), outs.items())
-        if not (any({name, result} <= group for group in family.in_place) and _identical(array, out))
-        and _overlap(array, out)
-    }
+class Overlaps:
+    """For one layout of a call's arrays, whether two overlap depends only on the distance between their addresses.
+
+    So a warm call compares each distance with two bounds. The exact search runs only for arrays whose bytes
+    interleave, such as the halves of one buffer, and once for each distance.
+    """
+
+    def __init__(self, family: Family, views: Sequence[View], input_count: int) -> None:
+        """`views` has the inputs, then the buffers. Raises for a buffer that overlaps itself."""
+        self._family, self._views, self._input_count = family, views, input_count
+        self._pairs: list[tuple[int, int, int, int, set[int]]] = []
+        spans = [_at(view, 0).span() for view in views]
+        for second, out in enumerate(views[input_count:], input_count):
+            if _overlaps_itself(out):
+                label = family.out_label(out.name)
+                raise ValueError(f"{family.name}: {label} must not overlap itself, got strides {out.strides} (bytes)")
+            low, high = spans[second]
+            for first, view in enumerate(views[:second]):
+                if 0 not in view.shape + out.shape:
+                    harmless = {0} if first < input_count and self._works_in_place(view, out) else set()
+                    self._pairs.append((first, second, low - spans[first][1], high - spans[first][0], harmless))
+
+    def _works_in_place(self, view: View, out: View) -> bool:
+        return (
+            (view.shape, view.itemsize) == (out.shape, out.itemsize)
+            and all(size == 1 or s == t for size, s, t in zip(view.shape, view.strides, out.strides, strict=True))
+            and any({view.name, out.name} <= group for group in self._family.in_place)
+        )
+
+    def spoiled_inputs(self, addresses: Sequence[int]) -> list[str]:
+        """Those that must be copied before the buffers are written. Raises if two buffers overlap."""
+        spoiled = []
+        for first, second, low, high, harmless in self._pairs:
+            distance = addresses[first] - addresses[second]
+            if low < distance < high and distance not in harmless:
+                view, out = self._views[first], self._views[second]
+                if not _share_memory(_numpy_view(view, distance), _numpy_view(out, 0)):
+                    if len(harmless) < _REMEMBERED_DISTANCES:
+                        harmless.add(distance)
+                elif first < self._input_count:
+                    spoiled.append(view.name)
+                else:
+                    labels = " and ".join(map(self._family.out_label, (view.name, out.name)))
+                    raise ValueError(f"{self._family.name}: {labels} must not overlap")
+        return spoiled
 
 
-def _identical(a: Buffer, b: Buffer) -> bool:
-    if (a.address, a.shape, ITEMSIZE[a.dtype]) != (b.address, b.shape, ITEMSIZE[b.dtype]):
-        return False
-    return all(size == 1 or s == t for size, s, t in zip(a.shape, a.strides, b.strides, strict=True))
+def _at(view: View, address: int) -> Buffer:
+    return Buffer(view.shape, view.strides, view.dtype, CPU, address)
+
+
+def _numpy_view(view: View, offset: int) -> Array:
+    """Of memory that need not exist: NumPy finds an overlap from addresses and strides, and reads nothing."""
+    return _at(view, _ANY_ADDRESS + offset).to_numpy()
 
 
 def _share_memory(a: Array, b: Array) -> bool:
-    """NumPy solves this from addresses and strides and reads nothing, so the memory may be a GPU's."""
     try:
         return np.shares_memory(a, b, _SEARCH_STEPS)  # type: ignore[arg-type,call-overload,unused-ignore]
     except np.exceptions.TooHardError:
         return True
 
 
-def _overlap(a: Buffer, b: Buffer) -> bool:
-    (a_low, a_high), (b_low, b_high) = a.span(), b.span()
-    return a_low < b_high and b_low < a_high and _share_memory(a.to_numpy(), b.to_numpy())
-
-
-def _overlaps_itself(buffer: Buffer) -> bool:
-    reach = ITEMSIZE[buffer.dtype]
-    for stride, size in sorted(zip(map(abs, buffer.strides), buffer.shape, strict=True)):
+def _overlaps_itself(view: View) -> bool:
+    reach = view.itemsize
+    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if size > 1 and stride < reach:
             break
         reach += stride * (size - 1)
     else:
         return False
-    array = buffer.to_numpy()
+    array = _numpy_view(view, 0)
     while array.ndim and array.size:
         if _share_memory(array[:1], array[1:]):
             return True

@@ -2,24 +2,49 @@
 
 import contextlib
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._core.arrays import Shape, Spec, View, dense_strides, device_name
+from .._core.arrays import CPU, Shape, Spec, View, dense_strides, device_name
 from .._core.family import Family, family_of
 from .._core.plan import WORKSPACE
-from .._cuda.gpu import Device
 from .._cuda.program import Program
+from .adapter import Allocator, Notation
+from .overlap import Overlaps
 
 CAPACITY = 2048
 
-# One array of a call: its name, shape, strides, dtype, device and misalignment, as its framework gives them.
-Signature = tuple[str, Any, Any, Any, int, int]
-# The call's text, the number of inputs, then the signatures of the inputs and of the caller's buffers.
-Key = tuple[Any, ...]
+
+class Signature(NamedTuple):
+    """One array of a call, as its adapter describes it."""
+
+    name: str
+    shape: Any
+    strides: Any
+    dtype: Any
+    device: Any
+    misalignment: int
 
 
-# A program, and what to allocate for it: each array's name, shape, strides in elements and the framework's dtype.
-Prepared = tuple[Program, list[tuple[str, Shape, Shape, Any]]]
+class Key(NamedTuple):
+    """All that the checks and the plan depend on. The cache has it as one flat tuple, which is quicker to build."""
+
+    call: str
+    input_count: int
+    arrays: tuple[Signature, ...]  # x, the other inputs, then the caller's buffers
+
+
+# A call that has passed its checks. It is a plain tuple, which a warm call unpacks faster than a named one.
+Prepared = tuple[
+    Program | None,  # None on the CPU
+    int,  # the device
+    Allocator,
+    list[tuple[str, Shape, Shape, Any]],  # each new result, then the workspace: its name and the allocator's arguments
+    Overlaps | None,  # None without buffers
+]
+
+
+class CountsOnHost(Exception):
+    """The call is sound, but its counts must be copied to x's GPU first."""
 
 
 def require_one_device(family: Family, devices: dict[str, int]) -> None:
@@ -31,56 +56,93 @@ def require_one_device(family: Family, devices: dict[str, int]) -> None:
 
 
 class Programs:
-    def __init__(
-        self, view: Callable[[Signature], View], dtype: Callable[[str], Any], device: Callable[[int], Device]
-    ) -> None:
-        self._view, self._dtype, self._device = view, dtype, device
-        self.ready: dict[Key, Prepared] = {}
-        # MoE row counts change at every step. These serve every row count of one bit length.
+    def __init__(self, notation: Notation, allocator: Callable[[int], Any] = lambda device: None) -> None:
+        self._notation, self._allocator = notation, allocator
+        self.ready: dict[tuple[Any, ...], Prepared] = {}
+        # MoE row counts change at every step. Each of these serves every size of x's first axis with one bit length.
         self._stretching: dict[Hashable, tuple[Prepared, int]] = {}
 
-    def prepare(self, key: Key) -> Prepared:
-        """For a key that is not in `ready`. The first array is x."""
-        x_shape = key[2][1]
-        size = x_shape[0] if x_shape else 0
-        loose = [key[0], key[1], size.bit_length()]
-        for name, shape, strides, dtype, device, misalignment in key[2:]:
-            sizes = [*shape]
-            if sizes and sizes[0] == size:
-                sizes[0] = None
-            loose += name, *sizes, strides, dtype, device, misalignment
-        if known := self._stretching.get(loose_key := tuple(loose)):
-            (program, allocations), old_size = known
-            resized = [(a[0], a[1] if a[0] == WORKSPACE else (size, *a[1][1:]), a[2], a[3]) for a in allocations]
-            prepared = program.stretched(old_size, size), resized
+    def prepare(self, call: str, input_count: int, *arrays: tuple[Any, ...]) -> Prepared:
+        """For a key that is not in `ready`."""
+        size, loose_key = _without_first_size(call, input_count, arrays)
+        if known := self._stretching.get(loose_key):
+            (program, device, allocate, allocations, overlaps), old_size = known
+            assert program is not None
+            resized = [(n, shape if n == WORKSPACE else (size, *shape[1:]), s, t) for n, shape, s, t in allocations]
+            overlaps = overlaps and self._overlaps(_named(call, input_count, arrays))
+            prepared: Prepared = program.stretched(old_size, size), device, allocate, resized, overlaps
         else:
-            prepared, stretches = self._plan(key, size)
+            prepared, stretches = self._plan(_named(call, input_count, arrays), size)
             if stretches:
                 _remember(self._stretching, loose_key, (prepared, size))
-        _remember(self.ready, key, prepared)
+        _remember(self.ready, (call, input_count, *arrays), prepared)
         return prepared
 
-    def _plan(self, key: Key, size: int) -> tuple[Prepared, bool]:
-        family, input_count, signatures = family_of(key[0]), key[1], key[2:]
-        given = [self._view(signature) for signature in signatures]
-        inputs = {view.name: Spec(view.shape, view.dtype) for view in given[:input_count]}
-        outs = {view.name: Spec(view.shape, view.dtype) for view in given[input_count:]}
-        results = family.results(inputs, outs)
-        label = {name: family.out_label(name) for name in outs}
-        require_one_device(family, {label.get(s[0], s[0]): s[4] for s in signatures})
-        for view in given:
-            if any(offset % view.itemsize for offset in (view.misalignment, *view.strides)):
-                raise ValueError(f"{family.name}: {label.get(view.name, view.name)} must be aligned to its elements")
+    def _views(self, key: Key) -> list[View]:
+        notation = self._notation
+        dtypes = [notation.dtype_name(array.dtype) for array in key.arrays]
+        return [
+            View(array.name, tuple(array.shape), dtype, notation.byte_strides(array.strides, dtype), array.misalignment)
+            for array, dtype in zip(key.arrays, dtypes, strict=True)
+        ]
 
-        new = {name: spec for name, spec in results.items() if name not in outs}
-        views = {view.name: view for view in given} | {name: View.of(name, spec) for name, spec in new.items()}
-        device = self._device(signatures[0][4])
-        plan = family.plan(views, family.kept(outs), device.target)
-        if plan.workspace_bytes:
-            new[WORKSPACE] = Spec((plan.workspace_bytes,), "uint8")
-        allocations = [(n, s.shape, s.strides or dense_strides(s.shape), self._dtype(s.dtype)) for n, s in new.items()]
-        prepared = Program(plan, [*(view.name for view in given), *new], device), allocations
-        return prepared, plan.stretches and size > 1 and _sizes_follow_labels(family, inputs, views, size)
+    def _overlaps(self, key: Key) -> Overlaps | None:
+        has_buffers = len(key.arrays) > key.input_count
+        return Overlaps(family_of(key.call), self._views(key), key.input_count) if has_buffers else None
+
+    def _device(self, key: Key) -> int:
+        """The one that all arrays are on."""
+        family, devices = family_of(key.call), {}
+        for position, array in enumerate(key.arrays):
+            label = array.name if position < key.input_count else family.out_label(array.name)
+            devices[label] = self._notation.device_number(array.device)
+        if any(devices.get(name) == CPU != devices["x"] for name in family.counts):
+            raise CountsOnHost
+        require_one_device(family, devices)
+        return devices["x"]
+
+    def _plan(self, key: Key, size: int) -> tuple[Prepared, bool]:
+        notation, family, given = self._notation, family_of(key.call), self._views(key)
+        inputs = {view.name: Spec(view.shape, view.dtype) for view in given[: key.input_count]}
+        outs = {view.name: Spec(view.shape, view.dtype) for view in given[key.input_count :]}
+        new = {name: spec for name, spec in family.results(inputs, outs).items() if name not in outs}
+        device, overlaps = self._device(key), self._overlaps(key)
+
+        program, stretches = None, False
+        if device != CPU:
+            for view in given:
+                if any(offset % view.itemsize for offset in (view.misalignment, *view.strides)):
+                    label = family.out_label(view.name) if view.name in outs else view.name
+                    raise ValueError(f"{family.name}: {label} must be aligned to its elements")
+            views = {view.name: view for view in given} | {name: View.of(name, spec) for name, spec in new.items()}
+            card = notation.gpu(device)
+            plan = family.plan(views, family.kept(outs), card.target)
+            if plan.workspace_bytes:
+                new[WORKSPACE] = Spec((plan.workspace_bytes,), "uint8")
+            program = Program(plan, [*(view.name for view in given), *new], card)
+            stretches = plan.stretches and size > 1 and _sizes_follow_labels(family, inputs, views, size)
+        allocations = [
+            (name, spec.shape, spec.strides or dense_strides(spec.shape), notation.native_dtype(spec.dtype))
+            for name, spec in new.items()
+        ]
+        return (program, device, self._allocator(device), allocations, overlaps), stretches
+
+
+def _named(call: str, input_count: int, arrays: tuple[tuple[Any, ...], ...]) -> Key:
+    return Key(call, input_count, tuple(map(Signature._make, arrays)))
+
+
+def _without_first_size(call: str, input_count: int, arrays: tuple[tuple[Any, ...], ...]) -> tuple[int, Hashable]:
+    """The size of x's first axis, and the key with only its bit length."""
+    _, x_shape, _, _, _, _ = arrays[0]
+    size = x_shape[0] if x_shape else 0
+    loose = [call, input_count, size.bit_length()]
+    for name, shape, strides, dtype, device, misalignment in arrays:
+        sizes = [*shape]
+        if sizes and sizes[0] == size:
+            sizes[0] = None
+        loose += name, *sizes, strides, dtype, device, misalignment
+    return size, tuple(loose)
 
 
 def _sizes_follow_labels(family: Family, inputs: dict[str, Spec], views: dict[str, View], size: int) -> bool:

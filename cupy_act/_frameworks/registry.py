@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 Arrays = dict[str, Any]
 Runner = Callable[[str, Arrays, Arrays], Arrays]  # a call's text, its inputs and the caller's buffers, to its results
 
@@ -18,7 +20,11 @@ def framework_of(value: object) -> str:
     for name, array_type in _ARRAY_TYPES.items():
         if isinstance(value, getattr(sys.modules.get(name), array_type, ())):
             return name
-    return "dlpack" if hasattr(value, "__dlpack__") else "numpy"
+    return "dlpack" if lends_memory(value) else "numpy"
+
+
+def lends_memory(value: object) -> bool:
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
 def adapter_module(framework: str) -> Any:
@@ -26,7 +32,10 @@ def adapter_module(framework: str) -> Any:
 
 
 def runner_of(value: object) -> Runner:
-    runner = RUNNERS.get(type(value))
-    if runner is None:
-        runner = RUNNERS[type(value)] = adapter_module(framework_of(value)).run
+    """For a type that is not in RUNNERS."""
+    framework = framework_of(value)
+    runner = adapter_module(framework).run
+    # Of two other objects with one type, only one may have an array interface.
+    if framework not in ("numpy", "dlpack") or isinstance(value, np.ndarray):
+        RUNNERS[type(value)] = runner
     return runner

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._core.family import family_of
 from .._core.results import Grads
 from .._frameworks import constant, run
+from .._frameworks.torch import internals
+from .._frameworks.torch.autograd import training_call
 from .._ops.builtin import identity
 from .._ops.op import Op
 from .products import grouped_affine, grouped_linear, weight_gradient, zero_rows
@@ -26,10 +27,10 @@ _OP_ARRAYS = (("bias", "bias"), ("up_bias", "up_bias"), ("row_scale", "probs"))
 
 
 def experts(op: Op, tensors: Tensors, recompute: bool) -> Tensor:
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors.values()):
+    if internals.may_have_tangents() and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors.values()):
         raise TypeError("GroupedMLP: forward-mode derivatives are not supported")  # or the products would drop them
     wanted = tuple([name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()])
-    if torch._C._are_functorch_transforms_active() and (wanted or forward_ad._current_level >= 0):
+    if internals.is_in_torch_func() and (wanted or internals.may_have_tangents()):
         raise TypeError("GroupedMLP: derivatives under torch.func are not supported; use backward() or autograd.grad")
     if not wanted:
         return _forward(op._plain_call, tensors, keep_inputs=False)[0]
@@ -64,10 +65,6 @@ def _first_order_only(tensor: Tensor) -> Tensor:
 def _leave_guard_untraced(_: str, /) -> None:
     """Called while tracing. As a decorator it would import Dynamo, which takes a second."""
     torch.compiler.allow_in_graph(_first_order_only)
-
-
-def _training_call(call: str, /) -> str:
-    return family_of(call).for_training().text
 
 
 def _scales_late(tensors: Tensors) -> bool:
@@ -154,7 +151,7 @@ class _Experts(torch.autograd.Function):
         ctx: Any, op_text: str, names: tuple[str, ...], wanted: tuple[str, ...], recompute: bool, *values: Tensor
     ) -> Tensor:
         tensors = dict(zip(names, values, strict=True))
-        call = constant(_training_call, Op(op_text)._plain_call, {})
+        call = constant(training_call, Op(op_text)._plain_call, {})
         y, hidden, inputs = _forward(call, tensors, keep_inputs=True)
         saved = {**tensors, **inputs}
         if "down" in wanted and not recompute:
@@ -170,7 +167,6 @@ class _Experts(torch.autograd.Function):
         saved, is_last_use = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)), False
         if not torch.compiler.is_compiling():  # the compiler plans memory itself
             _refuse_create_graph()
-            is_last_use = not torch._C._autograd._get_current_graph_task_keep_graph()
-            ctx.maybe_clear_saved_tensors()
+            is_last_use = internals.release_saved_tensors(ctx)
         gradients = _backward(Op(ctx.op_text), dy.contiguous(), saved, ctx.wanted, is_last_use)
         return None, None, None, None, *[gradients.get(name) for name in ctx.names]

@@ -40,12 +40,9 @@ def _function(op: str, text: str | None) -> dict[str, Any]:
     return {"function": recipe.function, "parameters": recipe.formula({})["parameters"]}
 
 
-def _conv_call(
-    name: str, /, activation: str | None, history_length: int | None = None, return_history: Any = False
-) -> str:
-    if flag(f"{name}: return_history", return_history) and history_length is None:
-        history_length = 0
-    return ConvForward(name=name, history_length=history_length, **_function(name, activation)).text
+def _conv_call(name: str, /, activation: str | None, return_history: Any, has_buffer: bool = False) -> str:
+    wants_history = flag(f"{name}: return_history", return_history) or has_buffer
+    return ConvForward(name=name, history_length=0 if wants_history else None, **_function(name, activation)).text
 
 
 def _norm_call(name: str, /, eps: Any, activation: str | None = None, weight_offset: Any = 0.0) -> str:
@@ -65,8 +62,12 @@ def _backward_call(forward_call: str, /, wrt: Any, return_output: Any) -> str:
     return forward.backward((), "").replace(wrt=names, return_output=wants_y).text
 
 
-def _given(**arrays: Any) -> dict[str, Any]:
-    return {name: array for name, array in arrays.items() if array is not None}
+def _given(arrays: dict[str, Any], /, **optional: Any) -> dict[str, Any]:
+    """`arrays`, with those of the optional ones that are not None."""
+    for name, array in optional.items():
+        if array is not None:
+            arrays[name] = array
+    return arrays
 
 
 class _Layer:
@@ -120,12 +121,10 @@ class CausalConv1d(_Layer):
         return_history: bool = False,
         out: Any = None,
     ) -> Any:
-        options: dict[str, Any] = {"activation": _text_of(self.name, activation), "return_history": return_history}
-        if history_out is not None:
-            shape: Any = getattr(history_out, "shape", ())
-            options["history_length"] = shape[1] if history is None and len(shape) == 3 else 0
-        arrays = {"x": x, "weight": weight, **_given(bias=bias, cu_seqlens=cu_seqlens, history=history)}
-        results = run(constant(_conv_call, self.name, options), arrays, _given(y=out, history_out=history_out))
+        text, has_buffer = _text_of(self.name, activation), history_out is not None
+        options = {"activation": text, "return_history": return_history, "has_buffer": has_buffer}
+        arrays = _given({"x": x, "weight": weight}, bias=bias, cu_seqlens=cu_seqlens, history=history)
+        results = run(constant(_conv_call, self.name, options), arrays, _given({}, y=out, history_out=history_out))
         return (results["y"], results["history_out"]) if return_history else results["y"]
 
     def backward(
@@ -146,7 +145,7 @@ class CausalConv1d(_Layer):
         """The gradients of x, weight, bias and history. A returned history carries none, so it changes nothing."""
         options = {"activation": _text_of(self.name, activation), "return_history": return_history}
         call = constant(_conv_call, self.name, options)
-        arrays = {"x": x, "dy": dy, "weight": weight, **_given(bias=bias, cu_seqlens=cu_seqlens, history=history)}
+        arrays = _given({"x": x, "dy": dy, "weight": weight}, bias=bias, cu_seqlens=cu_seqlens, history=history)
         return self._backward(call, arrays, wrt, return_output, out)
 
 
@@ -156,7 +155,7 @@ class L2Norm(_Layer):
     name = "l2_norm"
 
     def __call__(self, x: Any, *, eps: SupportsFloat = 1e-6, out: Any = None) -> Any:
-        return run(constant(_norm_call, self.name, {"eps": eps}), {"x": x}, _given(y=out))["y"]
+        return run(constant(_norm_call, self.name, {"eps": eps}), {"x": x}, _given({}, y=out))["y"]
 
     def backward(
         self,
@@ -197,8 +196,8 @@ class GatedRmsNorm(_Layer):
         weight_offset: SupportsFloat = 0.0,
         out: Any = None,
     ) -> Any:
-        arrays = {"x": x, "gate": gate, **_given(weight=weight)}
-        return run(self._call(activation, eps, weight_offset), arrays, _given(y=out))["y"]
+        arrays = _given({"x": x, "gate": gate}, weight=weight)
+        return run(self._call(activation, eps, weight_offset), arrays, _given({}, y=out))["y"]
 
     def backward(
         self,
@@ -215,7 +214,7 @@ class GatedRmsNorm(_Layer):
         out: Grads | None = None,
     ) -> Grads:
         """The gradients of x, gate and weight."""
-        arrays = {"x": x, "dy": dy, "gate": gate, **_given(weight=weight)}
+        arrays = _given({"x": x, "dy": dy, "gate": gate}, weight=weight)
         return self._backward(self._call(activation, eps, weight_offset), arrays, wrt, return_output, out)
 
 
@@ -229,7 +228,7 @@ class DecayGate(_Layer):
     _call = DecayForward(name=name).text
 
     def __call__(self, x: Any, a_log: Any, dt_bias: Any = None, *, out: Any = None) -> Any:
-        return run(self._call, {"x": x, "a_log": a_log, **_given(dt_bias=dt_bias)}, _given(y=out))["y"]
+        return run(self._call, _given({"x": x, "a_log": a_log}, dt_bias=dt_bias), _given({}, y=out))["y"]
 
     def backward(
         self,
@@ -243,7 +242,7 @@ class DecayGate(_Layer):
         out: Grads | None = None,
     ) -> Grads:
         """The gradients of x, a_log and dt_bias."""
-        arrays = {"x": x, "dy": dy, "a_log": a_log, **_given(dt_bias=dt_bias)}
+        arrays = _given({"x": x, "dy": dy, "a_log": a_log}, dt_bias=dt_bias)
         return self._backward(self._call, arrays, wrt, return_output, out)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from .._core.results import Container, container, static
+from .._core.results import container, static
 from .._families.quantize import Dequantize
 from .._frameworks import constant, run
 from .options import dtype_name, finite, flag, one_of, whole_number
@@ -94,7 +94,7 @@ def _dequantize_call(name: str, /, **scaling: Any) -> str:
 
 @container
 @dataclasses.dataclass(eq=False)
-class Quantized(Container):
+class Quantized:
     """FP8 `data` and its `scale`: the values are about data * scale. `amax` is set for block="tensor".
 
     `Quantized(data, scale)` also names the buffers for `out=`.

@@ -76,7 +76,10 @@ class Op:
     ) -> Any:
         """The activation of `x`, with x's type and device. `help(op)` has the formula and the arguments."""
         arrays = {"x": x}
-        _present(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
+        if up is not None:
+            arrays["up"] = up
+        if not (bias is up_bias is row_scale is row_mask is group_sizes is row_counts is None):  # spares a call
+            _present(arrays, options, None, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         call = constant(recipe.forward_call, self._text, options) if options else self._plain_call
         return run(call, arrays, {} if out is None else {"y": out})["y"]
 

@@ -6,6 +6,7 @@ workspace and shared memory start as NaN.
 
 import contextlib
 import ctypes
+import types
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from cupy_act._core.dtypes import NUMPY
 from cupy_act._core.family import family_of
 from cupy_act._core.plan import Target
 from cupy_act._frameworks.buffer import Buffer
-from cupy_act._frameworks.eager import host_values
 from cupy_act._frameworks.foreign import Adoption
+from cupy_act._frameworks.host_values import host_values
 from cupy_act._frameworks.numpy import NumpyAdapter, span_elements
 from cupy_act._frameworks.registry import RUNNERS
 
@@ -47,6 +48,12 @@ def config_at(pointer):
     return ctypes.cast(pointer, ctypes.POINTER(LaunchConfig)).contents
 
 
+def driver_library():
+    """Stands in for CUDA's driver: every call succeeds."""
+    names = "cuInit", "cuDevicePrimaryCtxRetain", "cuLaunchKernelEx", "cuCtxSynchronize"
+    return types.SimpleNamespace(**dict.fromkeys(names, lambda *_: 0))
+
+
 class EmulatedGpu:
     context = 1
     attributes = 0, 0
@@ -59,6 +66,9 @@ class EmulatedGpu:
 
     def current_context(self):
         return self.context
+
+    def is_capturing(self, stream):
+        return False
 
     def load(self, kernel):
         if kernel not in self.functions:
@@ -90,35 +100,38 @@ class EmulatedGpu:
 class EmulatedAdapter(NumpyAdapter):
     def __init__(self, target=SMALL_GPU, read=twin_header):
         super().__init__()
-        self.gpu = EmulatedGpu(target, read)
+        self.card = EmulatedGpu(target, read)
 
-    def device(self, number):
-        return self.gpu
+    def gpu(self, number):
+        return self.card
 
     def describe(self, array):
         device = 0 if isinstance(array, EmulatedArray) else -1
         return array.shape, array.strides, array.dtype, device, array.ctypes.data
 
-    def empty(self, shape, strides, dtype, device):
+    def allocator(self, device):
+        return self.empty
+
+    def empty(self, shape, strides, dtype):
         memory = np.full(span_elements(shape, strides) * dtype.itemsize + 256, 0xFF, np.uint8)
         strides = [stride * dtype.itemsize for stride in strides]
         array = EmulatedArray(shape, dtype, memory, -memory.ctypes.data % 256, strides)
-        self.gpu.allow(array, writable=True)
-        return array, array.ctypes.data
+        self.card.allow(array, writable=True)
+        return array
 
     def execute(self, call, arrays, outs):
-        self.gpu.memory = []
+        self.card.memory = []
         for writable, some in enumerate((arrays, outs)):
             for array in some.values():
                 if array.dtype in NUMPY.values():  # the checks refuse any other
-                    self.gpu.allow(array, writable)
+                    self.card.allow(array, writable)
         return super().execute(call, arrays, outs)
 
     def run(self, call, arrays, outs):
         """Lists and numbers are put on the emulated GPU as they are."""
         family = family_of(call)
         lists = {n: host_values(family, n, a) for n, a in arrays.items() if not isinstance(a, np.ndarray)}
-        adoption = Adoption(self, family, 0, lambda _: 0)
+        adoption = Adoption(self, family, 0)
         outs = {name: adoption.out(name, out) for name, out in outs.items()}
         return self.execute(call, arrays | {name: a.view(EmulatedArray) for name, a in lists.items()}, outs)
 
@@ -132,6 +145,6 @@ def emulating(target=SMALL_GPU, read=twin_header):
     adapter, previous = EmulatedAdapter(target, read), RUNNERS[EmulatedArray]
     RUNNERS[EmulatedArray] = adapter.run
     try:
-        yield adapter.gpu
+        yield adapter.card
     finally:
         RUNNERS[EmulatedArray] = previous

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 
 from cupy_act import __main__ as demo
 from cupy_act._cuda import gpu, install
+from tests.emulator import driver_library
 from tests.emulator.nvrtc import kernels_of
 from tests.test_compile import main_job
 
@@ -56,7 +57,7 @@ def cupy(monkeypatch):
     fake.cuda.runtime.deviceGetAttribute.return_value = 0
     fake.cuda.driver.funcGetAttribute.return_value = 0
     monkeypatch.setitem(sys.modules, "cupy", fake)
-    monkeypatch.setattr(gpu, "_launch_function", MagicMock())
+    monkeypatch.setattr(gpu, "_driver_library", driver_library)
     return fake
 
 

@@ -10,7 +10,7 @@ import cupy_act as ca
 from cupy_act._core.plan import Target
 from cupy_act._cuda import gpu as cuda
 from tests.deltanet.cases import conv, on_backends
-from tests.emulator import EmulatedAdapter, EmulatedArray, config_at, emulating
+from tests.emulator import EmulatedAdapter, EmulatedArray, config_at, driver_library, emulating
 from tests.fp8 import checks as fp8
 from tests.support.cases import BF16, F32, SWIGLU, inputs
 from tests.support.checks import check
@@ -25,7 +25,7 @@ def repeated(*shape, stride=0):
 def grids(monkeypatch):
     """The block counts of launches that are planned but do not run, and whose results get no memory."""
     launched = []
-    monkeypatch.setattr(EmulatedAdapter, "empty", lambda *_: (None, 0))
+    monkeypatch.setattr(EmulatedAdapter, "empty", lambda *_: np.empty(0))
     with emulating(Target()) as gpu:
         gpu.allow = gpu.load = lambda *_: 1
         gpu.launch = lambda config, *rest: launched.append(config_at(config).blocks)
@@ -98,7 +98,7 @@ def test_taps(backend):
 def cupy(monkeypatch):
     fake = MagicMock()
     monkeypatch.setattr(cuda, "import_cupy", lambda: fake)
-    monkeypatch.setattr(cuda, "_launch_function", MagicMock())
+    monkeypatch.setattr(cuda, "_driver_library", driver_library)
     fake.cuda.runtime.deviceGetAttribute.return_value = 0
     return fake
 

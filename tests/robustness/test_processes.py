@@ -65,11 +65,12 @@ def test_a_spawned_worker_on_the_gpu():
         pytest.param(
             """
             from unittest.mock import MagicMock
-            cupy = sys.modules["cupy"] = MagicMock(ndarray=())
+            cupy = sys.modules["cupy"] = MagicMock(ndarray=(), __version__="14.2.0")
             cupy.cuda.Device().compute_capability = "80"
             cupy.cuda.runtime.deviceGetAttribute.return_value = 0
             import cupy_act._cuda.gpu
-            cupy_act._cuda.gpu._launch_function = MagicMock()
+            from tests.emulator import driver_library
+            cupy_act._cuda.gpu._driver_library = driver_library
             calls = [lambda: gpu(0).current_context(), lambda: gpu(0).load("a new kernel")]
             """,
             id="mock",

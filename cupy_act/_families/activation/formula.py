@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ..._core.arrays import Shape, Spec, Specs
+from ..._core.arrays import Shape, Spec, Specs, surely
 from ..._core.dtypes import COUNTS, FLOATS, INTEGERS, Array
 from ..._core.family import Axes, Family, Labels
 
@@ -58,10 +58,10 @@ class Formula(Family):
                 option = "interleave" if self.interleave else "gate_first"
                 raise ValueError(f"{self.name}: {option} applies to a packed x only, but up was given")
             return x.shape
-        if x.shape[-1] % 2 != 0:
+        if surely(x.shape[-1] % 2 != 0):
             raise ValueError(f"{self.name}: x must have an even last axis (gates and ups), got shape {x.shape}")
         width = x.shape[-1] // 2
-        if self.interleave and width % self.interleave != 0:
+        if self.interleave and surely(width % self.interleave != 0):
             raise ValueError(f"{self.name}: interleave must divide half of x's width, {width}, got {self.interleave}")
         return (*x.shape[:-1], width)
 
@@ -78,7 +78,7 @@ class Formula(Family):
             if "row_counts" in inputs:
                 raise ValueError(f"{self.name}: pass group_sizes or row_counts, not both")
             self.require_dtype("group_sizes", sizes, *COUNTS)
-            if len(sizes.shape) != 1 or sizes.shape[0] > MAX_EXPERTS:
+            if len(sizes.shape) != 1 or surely(sizes.shape[0] > MAX_EXPERTS):
                 raise ValueError(
                     f"{self.name}: group_sizes must have shape (experts,), at most {MAX_EXPERTS}, got {sizes.shape}"
                 )

@@ -24,7 +24,8 @@ class _Kernels(Conv):
 class ConvForward(_Kernels, Forward):
     kind = "causal_conv1d"
 
-    history_length: int | None = None  # asks for the new history, of at least this length; `history` has the last word
+    # Not None asks for the new history. It is as long as `history`, or else as its buffer, or else at least this long.
+    history_length: int | None = None
 
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
         return ("y",) if self.history_length is None else ("y", "history_out")
@@ -35,6 +36,11 @@ class ConvForward(_Kernels, Forward):
             return {"y": y}
         fresh = Spec(self.history_shape(inputs, self.history_length), y.dtype)
         return {"y": y, "history_out": inputs.get("history", fresh)}
+
+    def results(self, inputs: Specs, outs: Specs) -> dict[str, Spec]:
+        if "history_out" in outs and len(shape := outs["history_out"].shape) == 3:
+            return Family.results(self.replace(history_length=shape[1]), inputs, outs)
+        return super().results(inputs, outs)
 
     def out_label(self, result: str) -> str:
         return "out" if result == "y" else result

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from ..._core.arrays import Spec, Specs
+from ..._core.arrays import Spec, Specs, surely
 from ..._core.dtypes import COUNTS, Array
 from ..._core.family import Axes, Family, Labels
 
@@ -25,7 +25,7 @@ class Conv(Family):
         if len(x.shape) != 3:
             raise ValueError(f"{self.name}: x must have shape [B, S, D], got {x.shape}")
         channels, taps = x.shape[2], weight.shape[-1] if weight.shape else 0
-        if not 1 <= taps <= MAX_TAPS:
+        if surely(taps < 1) or surely(taps > MAX_TAPS):
             raise ValueError(
                 f"{self.name}: weight must have shape ({channels}, K), with K from 1 to {MAX_TAPS}, got {weight.shape}"
             )
@@ -35,9 +35,9 @@ class Conv(Family):
         if "cu_seqlens" in inputs:
             offsets = inputs["cu_seqlens"]
             self.require_dtype("cu_seqlens", offsets, *COUNTS)
-            if len(offsets.shape) != 1 or offsets.shape[0] < 1:
+            if len(offsets.shape) != 1 or surely(offsets.shape[0] < 1):
                 raise ValueError(f"{self.name}: cu_seqlens must have shape (sequences + 1,), got {offsets.shape}")
-            if x.shape[0] != 1:
+            if surely(x.shape[0] != 1):
                 raise ValueError(f"{self.name}: with cu_seqlens, x must have shape [1, S, D], got {x.shape}")
         if "history" in inputs:
             shape = inputs["history"].shape
@@ -48,7 +48,7 @@ class Conv(Family):
         """The shape that a history must have: of this length, if that is enough."""
         x, needed = inputs["x"].shape, inputs["weight"].shape[-1] - 1
         sequences = inputs["cu_seqlens"].shape[0] - 1 if "cu_seqlens" in inputs else x[0]
-        return sequences, length if length >= needed else needed, x[2]
+        return sequences, needed if surely(length < needed) else length, x[2]
 
     def check_counts(self, name: str, values: Array, inputs: Specs) -> None:
         tokens = inputs["x"].shape[1]

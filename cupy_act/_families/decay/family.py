@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from ..._core.arrays import Spec, Specs, Views
+from ..._core.arrays import Spec, Specs, Views, surely
 from ..._core.dtypes import Array, math_dtype
 from ..._core.family import Axes, Family
 from ..._core.plan import Plan, Target
@@ -20,7 +20,7 @@ class _Decay(Family):
         if not x.shape:
             raise ValueError(f"{self.name}: x must have at least one axis, got shape ()")
         width = x.shape[-1]
-        if len(heads) != 1 or (width != 0 if heads[0] == 0 else width % heads[0] != 0):
+        if len(heads) != 1 or surely(width != 0 if surely(heads[0] == 0) else width % heads[0] != 0):
             raise ValueError(f"{self.name}: a_log must have shape (heads,), with heads dividing {width}, got {heads}")
         if "dt_bias" in inputs:
             self.require_shape("dt_bias", inputs["dt_bias"], (width,))

@@ -15,7 +15,6 @@ import jax
 import numpy as np
 
 from ..._core.family import family_of
-from ..jax_pytrees import register_with_jax
 from ..registry import Arrays
 from .autodiff import differentiable
 from .inputs import adopted, is_traced
@@ -61,5 +60,4 @@ def _finish_pending_work(process: int) -> None:
 
 _nothing = jax.jit(lambda x: ~x)
 
-register_with_jax()
 atexit.register(_finish_pending_work, os.getpid())  # JAX registered its own cleanup earlier, so that runs later

@@ -3,14 +3,14 @@
 import functools
 import json
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from ..._core.arrays import CPU, VECTOR_BYTES, Shape, Spec, View, dense_strides
+from ..._core.arrays import CPU, VECTOR_BYTES, Shape, Spec, dense_strides
 from ..._core.dtypes import ITEMSIZE
 from ..._core.family import family_of
 from ..._core.plan import WORKSPACE
 from ..._cuda.gpu import Device
 from ..._cuda.program import Program
+from ..adapter import Notation
 from ..buffer import Buffer
 from ..eager import compute_on_host
 from ..programs import CAPACITY, Programs, Signature
@@ -56,7 +56,9 @@ class Launcher:
     """Launches on XLA's stream, and waits for nothing. XLA may be recording that stream."""
 
     def __init__(self, device: Callable[[int], Device]) -> None:
-        self._programs = Programs(_view, str, device)
+        notation = Notation()
+        notation.gpu = device  # type: ignore[assignment,method-assign]
+        self._programs = Programs(notation)
         self._program = functools.lru_cache(maxsize=CAPACITY)(self._prepare)
 
     def __call__(self, frame: Frame) -> None:
@@ -66,28 +68,19 @@ class Launcher:
         buffers = frame.buffers()
         layout = tuple([(code, shape, address % VECTOR_BYTES) for code, shape, address in buffers])
         program, count = self._program(frame.text(), layout, device)
-        addresses = [buffer[2] for buffer in buffers[:count]]
-        if program.device.current_context() == program.device.context:
-            program.launch(addresses, stream)
-        else:
-            with program.device.current():
-                program.launch(addresses, stream)
+        program.launch([buffer[2] for buffer in buffers[:count]], stream)
 
     def _prepare(self, text: bytes, layout: Layout, device: int) -> tuple[Program, int]:
         """The program, and how many of the buffers it takes."""
         call, inputs, results, available = _checked(text, layout)
-        signatures: list[Any] = [
-            (name, shape, dense_strides(shape, ITEMSIZE[dtype]), dtype, device, misalignment)
+        signatures = [
+            Signature(name, shape, dense_strides(shape, ITEMSIZE[dtype]), dtype, device, misalignment)
             for (name, (shape, dtype, _)), (_, _, misalignment) in zip((inputs | results).items(), layout, strict=False)
         ]
-        program, allocations = self._programs.prepare((call, len(inputs), *signatures))
+        program, _, _, allocations, _ = self._programs.prepare(call, len(inputs), *signatures)
+        assert program is not None
         for _, (needed,), _, _ in allocations:  # with every result given, only a workspace is left
             if needed > available or layout[-1][2]:
                 name = family_of(call).name
                 raise ValueError(f"{name}: expected an aligned workspace of {needed} bytes from XLA, got {available}")
         return program, len(signatures) + len(allocations)
-
-
-def _view(signature: Signature) -> View:
-    name, shape, strides, dtype, _, misalignment = signature
-    return View(name, shape, dtype, strides, misalignment)

@@ -8,8 +8,7 @@ import numpy as np
 from ..._core.arrays import CPU, device_name
 from ..._core.dtypes import Array
 from ..._core.family import Family
-from ..buffer import dlpack_device
-from ..foreign import Adoption, check_host_arrays, lendable, on_host
+from ..foreign import Adoption, check_host_arrays, device_of, on_host
 from ..registry import Arrays, adapter_module, framework_of
 from .custom_call import specs_of
 
@@ -65,7 +64,7 @@ def _check_device(family: Family, name: str, array: Any, x: Any) -> None:
 
 
 def _check_foreign_device(family: Family, name: str, value: Any, x: Any) -> None:
-    device = dlpack_device(lendable(family, name, value), f"{family.name}: {name}")
+    device = device_of(family, name, value)
     if _is_concrete(x) and device != _number(x) and not (device == CPU and name in family.counts):
         raise ValueError(f"{family.name}: {name} must be on x's device, {_place(x)}, got {device_name(device)}")
 
@@ -81,8 +80,8 @@ def _snapshot(values: Array) -> Array:
 def _copy_on_gpu(family: Family, name: str, value: Any) -> Any:
     """JAX imports only dense arrays, and takes them to be immutable."""
     adapter = adapter_module("cupy").ADAPTER
-    device = dlpack_device(lendable(family, name, value), f"{family.name}: {name}")
-    adoption = Adoption(adapter, family, device, lambda _: device)
+    device = device_of(family, name, value)
+    adoption = Adoption(adapter, family, device)
     copy = adapter.copy(adoption.inputs({name: value})[name])
     adoption.finish()
     with copy.device:

@@ -1,45 +1,71 @@
 """PyTorch tensors as plain memory, on torch's current stream and from its allocator."""
 
+import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
-from ..._core.arrays import CPU, Shape, Spec
+from ..._core.arrays import CPU, Spec
 from ..._core.dtypes import ITEMSIZE, Array, name_of
+from ..adapter import Allocator
 from ..buffer import Buffer
 from ..eager import Eager
-
-# Public torch.cuda.current_stream() takes longer than a launch. Inductor's generated code calls this one too.
-raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-
-
-def device_number(tensor: torch.Tensor) -> int:
-    return tensor.get_device() if tensor.is_cuda else CPU
+from . import internals
 
 
 def _device(number: int) -> torch.device:
     return torch.device("cpu") if number == CPU else torch.device("cuda", number)
 
 
+def spec_of(tensor: torch.Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), name_of(tensor.dtype))
+
+
+class NoMemory(TypeError):
+    """A tensor that looks plain is meta, sparse, nested, or wrapped by a transform."""
+
+
+def _address_if_empty(tensor: torch.Tensor) -> int:
+    if tensor.is_meta or tensor.numel():
+        raise NoMemory("cupy_act: a tensor has no memory")
+    return 0
+
+
 class TorchAdapter(Eager):
     framework = "torch"
     strides_in_bytes = False
 
-    def describe(self, array: torch.Tensor) -> tuple[Any, Any, Any, int, int]:
-        return array.shape, array.stride(), array.dtype, array.get_device(), array.data_ptr()
+    def __init__(self) -> None:
+        super().__init__()
+        self.address, self.stream = torch.Tensor.data_ptr, self._first_stream
+
+    def describe(self, array: torch.Tensor) -> tuple[Any, Any, Any, Any, int]:
+        try:
+            return array.shape, array.stride(), array.dtype, array.device, array.data_ptr() or _address_if_empty(array)
+        except RuntimeError as error:
+            raise NoMemory(str(error)) from error
 
     def spec(self, array: torch.Tensor) -> Spec:
         return spec_of(array)
 
-    def dtype_name(self, dtype: torch.dtype) -> str:
-        return name_of(dtype)
-
     def native_dtype(self, name: str) -> torch.dtype:
         return getattr(torch, name)
 
-    def empty(self, shape: Shape, strides: Shape, dtype: Any, device: int) -> tuple[Any, int]:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_device(device))
-        return tensor, tensor.data_ptr()
+    def device_number(self, device: torch.device) -> int:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"cupy_act: a tensor must be on the CPU or a CUDA GPU, got {device}")
+        return CPU if device.type == "cpu" else device.index
+
+    def device_of(self, array: torch.Tensor) -> int:
+        return self.device_number(array.device)  # a tensor that is being traced has no address to describe
+
+    def has_host_values(self, array: torch.Tensor) -> bool:
+        return self.device_of(array) == CPU and has_memory(array)
+
+    def allocator(self, device: int) -> Allocator:
+        return internals.allocator(_device(device))
 
     def copy(self, array: torch.Tensor) -> torch.Tensor:
         return array.detach().clone()
@@ -60,12 +86,38 @@ class TorchAdapter(Eager):
     def upload(self, values: Array, device: int) -> torch.Tensor:
         return super().upload(values, CPU).to(_device(device), non_blocking=True)
 
-    def stream(self, device: int) -> int:
-        return raw_stream(device)
+    def mark_written(self, arrays: Iterable[torch.Tensor]) -> None:
+        """So that autograd notices if it had saved one."""
+        increment_version(tuple(arrays))
 
-
-def spec_of(tensor: torch.Tensor) -> Spec:
-    return Spec(tuple(tensor.shape), name_of(tensor.dtype))
+    def _first_stream(self, device: int) -> int:
+        """Finds the quickest way to ask, which then takes this method's place."""
+        self.stream = internals.stream_reader(device)
+        return self.stream(device)
 
 
 ADAPTER = TorchAdapter()
+
+
+def new_like(x: torch.Tensor, spec: Spec) -> torch.Tensor:
+    """A result on x's device, and of x's kind: fake, if x is."""
+    dtype = ADAPTER.native_dtype(spec.dtype)
+    if spec.strides is None:
+        return x.new_empty(spec.shape, dtype=dtype)
+    return x.new_empty_strided(spec.shape, spec.strides, dtype=dtype)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for fake, sparse, sharded and transformed tensors."""
+    with contextlib.suppress(NoMemory):
+        return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and bool(ADAPTER.describe(tensor))
+    return False
+
+
+def lend(tensor: torch.Tensor, what: str) -> torch.Tensor:
+    """For a call whose x belongs to another framework."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise TypeError(f"{what} needs a gradient, which would be dropped because x is no tensor; detach it")
+    if not has_memory(tensor):
+        raise TypeError(f"{what} must be a dense tensor with memory of its own, because x is no tensor")
+    return tensor.detach().resolve_neg()

@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils import _pytree
+import torch
 
 from ..._core.results import CONTAINERS, STATIC_TYPES
+from .internals import PYTREE
 
 Context = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]  # the fields that hold a tensor, and the static ones
 
@@ -34,14 +35,14 @@ def _register(container: Any) -> None:
 
     def flatten_with_keys(value: Any) -> tuple[list[tuple[Any, Any]], Context]:
         leaves, context = flatten(value)
-        return [(_pytree.GetAttrKey(name), leaf) for name, leaf in zip(context[0], leaves, strict=True)], context
+        return [(PYTREE.GetAttrKey(name), leaf) for name, leaf in zip(context[0], leaves, strict=True)], context
 
     def unflatten(leaves: Iterable[Any], context: Context) -> Any:
         return container(
             **{**dict.fromkeys(array_fields), **dict(zip(context[0], leaves, strict=True)), **dict(context[1])}
         )
 
-    _pytree.register_pytree_node(
+    PYTREE.register_pytree_node(
         container,
         flatten,
         unflatten,
@@ -52,5 +53,9 @@ def _register(container: Any) -> None:
     )
 
 
-for _container in CONTAINERS:
-    _register(_container)
+if PYTREE:
+    for _container in CONTAINERS:
+        _register(_container)
+else:
+    for _container in (*CONTAINERS, *STATIC_TYPES.values()):
+        torch.export.register_dataclass(_container, serialized_type_name=f"cupy_act.{_container.__name__}")

@@ -1,14 +1,15 @@
-"""DTensor: each rank runs the operator on its shards, split as the family's axes allow."""
+"""DTensor: each rank runs the call on its shards, split as the family's axes allow."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ..._core.arrays import dense_strides
-from ..._core.family import Axes, Labels
+from ..._core.family import Axes, Labels, family_of
+from ..registry import Arrays
 from .adapter import ADAPTER, spec_of
-from .operator import LIBRARY, OPERATOR, OUT, checked
+from .operators import CALL, LIBRARY, WRITES, as_kernel, invoke
 
 Cut = tuple[str, Any] | None  # the label that one axis of the mesh splits, and a placement that does so
 
@@ -43,43 +44,61 @@ def _reshaped(tensor: Any, shape: Any) -> Any:
     return tensor if tuple(tensor.shape) == tuple(shape) else tensor.reshape(shape)
 
 
+def _on_mesh(what: str, tensor: torch.Tensor, mesh: Any, *, may_be_plain: bool) -> DTensor:
+    if not isinstance(tensor, DTensor):
+        if tensor.requires_grad or not may_be_plain:
+            raise TypeError(f"{what} must be a DTensor, as other arrays of this call are")
+        return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    if tensor.device_mesh != mesh:
+        raise ValueError(f"{what} must be on x's mesh, {mesh}, got {tensor.device_mesh}")
+    # Autograd has seen the call already. If it saw these too, torch 2.11 would ask DTensor for a `detach_` it lacks.
+    return cast(DTensor, tensor.detach())
+
+
 @torch.no_grad()
-def _run_on_shards(_type: Any, _operator: Any, _types: Any, args: Any, _kwargs: Any) -> list[torch.Tensor]:
-    call, names, given = args
-    family, inputs, results = checked(call, names, [spec_of(tensor) for tensor in given])
-    axes, mesh = family.axes(inputs), next(t.device_mesh for t in given if isinstance(t, DTensor))
+def _run_on_shards(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    family = family_of(call)
+    inputs, buffers = ({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs))
+    results, axes = family.results(inputs, buffers), family.axes(inputs)
+    mesh = next(t.device_mesh for t in (*arrays.values(), *outs.values()) if isinstance(t, DTensor))
     tensors = {}
-    for key, tensor in zip(names.split(","), given, strict=True):
-        name = key.removeprefix(OUT)
-        if not isinstance(tensor, DTensor):
-            if tensor.requires_grad or key in ("x", OUT + name):
-                raise TypeError(f"{family.name}: {name} must be a DTensor, as other arrays of this call are")
-            tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
-        if tensor.device_mesh != mesh:
-            raise ValueError(f"{family.name}: {name} must be on x's mesh, {mesh}, got {tensor.device_mesh}")
+    for name, tensor in (arrays | outs).items():
+        what = f"{family.name}: {family.out_label(name) if name in outs else name}"
+        tensor = _on_mesh(what, tensor, mesh, may_be_plain=name != "x" and name not in outs)
         tensors[name] = _reshaped(tensor, axes.shapes.get(name, tensor.shape))
 
     cuts = [_cut(axis, tensors, axes) for axis in range(mesh.ndim)]
-    shards = [
-        t.redistribute(mesh, _placements(cuts, axes.labels[n], Replicate())).to_local() for n, t in tensors.items()
-    ]
-    placements = {name: _placements(cuts, axes.labels[name], Partial()) for name in results}
-    summed = tuple(name for name in results if Partial() in placements[name])
-    if family.keep_padding and not tensors.keys().isdisjoint(summed):
+    whole = {name: _placements(cuts, axes.labels[name], Replicate()) for name in (*arrays, *results)}
+    partial = {name: _placements(cuts, axes.labels[name], Partial()) for name in results}
+    summed = tuple(name for name in results if partial[name] != whole[name])
+    if family.keep_padding and not outs.keys().isdisjoint(summed):
         raise ValueError(f'{family.name}: padding="keep" cannot be used for a result that is summed across shards')
-    local_names = [key for key in names.split(",") if key.removeprefix(OUT) not in summed]
-    shards = [shard for name, shard in zip(tensors, shards, strict=True) if name not in summed]
 
-    finished: list[torch.Tensor] = []
-    values = OPERATOR(family.replace(unrounded=summed).text, ",".join(local_names), shards)
-    for (name, spec), local in zip(results.items(), values, strict=True):
+    shards = {n: t.redistribute(mesh, whole[n]).to_local() for n, t in tensors.items() if n not in summed}
+    local_outs = {name: shards.pop(name) for name in outs if name not in summed}
+    values = invoke(family.replace(unrounded=summed).text, shards, local_outs)
+
+    finished = dict(outs)
+    for name, spec in results.items():
         shape = axes.shapes.get(name, spec.shape)
+        if name in local_outs and outs[name].shape == shape and list(outs[name].placements) == whole[name]:
+            continue  # its own shard was written
         strides = spec.strides or dense_strides(shape)
-        result: Any = DTensor.from_local(local, mesh, placements[name], shape=torch.Size(shape), stride=strides)
-        if result.dtype != (dtype := ADAPTER.native_dtype(spec.dtype)):  # add up first, so that it is rounded once
-            result = result.redistribute(mesh, _placements(cuts, axes.labels[name], Replicate())).to(dtype)
-        finished.append(_reshaped(result, spec.shape))
+        result: Any = DTensor.from_local(values[name], mesh, partial[name], shape=torch.Size(shape), stride=strides)
+        dtype = outs[name].dtype if name in outs else ADAPTER.native_dtype(spec.dtype)
+        if result.dtype != dtype:  # add up first, so that it is rounded once
+            result = result.redistribute(mesh, whole[name]).to(dtype)
+        result = _reshaped(result, spec.shape)
+        finished[name] = outs[name].copy_(result) if name in outs else result
     return finished
 
 
-torch.library.register_torch_dispatch(OPERATOR, DTensor, _run_on_shards, lib=LIBRARY)
+def _register(operator: Any) -> None:
+    def rule(_type: Any, _operator: Any, _types: Any, arguments: Any, _keywords: Any) -> Any:
+        return as_kernel(operator, _run_on_shards)(*arguments)
+
+    torch.library.register_torch_dispatch(operator, DTensor, rule, lib=LIBRARY)
+
+
+for _operator in (CALL, *WRITES.values()):
+    _register(_operator)

@@ -1,0 +1,54 @@
+"""Loads a module of ours as soon as a framework has been imported, whichever of the two the user imports first.
+
+A saved program or a result may reach its framework before any op is called, and must find our operators and
+containers registered. wrapt has such hooks too, but importing it takes longer than importing this package.
+"""
+
+import copy
+import importlib
+import sys
+import warnings
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_WAITING: dict[str, list[str]] = {}  # for a module that is not imported yet, ours that follow it
+
+
+def load_with(theirs: str, ours: str) -> None:
+    if sys.modules.get(theirs) is not None:
+        _load(theirs, ours)
+        return
+    _WAITING.setdefault(theirs, []).append(ours)
+    if _Watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _Watcher)
+
+
+def _load(theirs: str, ours: str) -> None:
+    try:
+        importlib.import_module(ours)
+    except Exception as error:  # a release that we cannot work with must not fail an import, theirs or ours
+        warnings.warn(f"cupy_act cannot work with this release of {theirs}: {error!r}", stacklevel=2)
+
+
+class _Watcher:
+    @classmethod
+    def find_spec(cls, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        """What the later finders give, with a loader that goes on to our modules."""
+        if name not in _WAITING:
+            return None
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :] if hasattr(finder, "find_spec")]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        loader = spec.loader
+
+        def exec_module(module: ModuleType) -> None:
+            spec.loader = module.__loader__ = loader
+            loader.exec_module(module)
+            for ours in _WAITING.pop(name, ()):
+                _load(name, ours)
+
+        spec.loader = copy.copy(loader)
+        spec.loader.exec_module = exec_module
+        return spec

@@ -1,0 +1,182 @@
+"""The one door to PyTorch's private names. Each is probed, and the library works without it, if more slowly."""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+PROBED: list[str] = []  # the tests hide each in turn
+MISSING: list[str] = []
+
+
+def _find(path: str, trial: Callable[[Any], object] = lambda _: None) -> Any:
+    """What `path` names, or None if it has moved, or no longer takes the arguments that `trial` gives it."""
+    PROBED.append(path)
+    try:
+        trial(found := pkgutil.resolve_name(path))
+    except (ImportError, AttributeError, TypeError):
+        MISSING.append(path)
+        return None
+    return found
+
+
+def _without_arguments(function: Any) -> object:
+    return function()
+
+
+def _as_context(*arguments: Any) -> Callable[[Any], None]:
+    def trial(manager: Any) -> None:
+        with manager(*arguments):
+            pass
+
+    return trial
+
+
+# Whether a call may bypass the dispatcher. Without these, every call goes through it.
+
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _without_arguments)
+_has_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _without_arguments)
+_in_torch_func = _find("torch._C:_are_functorch_transforms_active", _without_arguments)
+_is_jit_tracing = _find("torch._C:_is_tracing", _without_arguments)
+_PRE_DISPATCH = _find("torch._C:DispatchKey.PreDispatch")
+_includes_key = _find("torch._C:_dispatch_tls_is_dispatch_key_included", lambda includes: includes(_PRE_DISPATCH))
+_has_forward_level = _find("torch.autograd.forward_ad:_current_level") is not None
+_can_tell = all(
+    (_dispatch_modes, _has_function_mode, _in_torch_func, _is_jit_tracing, _includes_key, _has_forward_level)
+)
+
+
+def is_watched() -> bool:
+    """Whether something may be recording or transforming operators, and would miss a direct launch."""
+    return (
+        not _can_tell
+        or _dispatch_modes() > 0
+        or _in_torch_func()
+        or forward_ad._current_level >= 0
+        or _is_jit_tracing()
+        or (_has_function_mode() and _includes_key(_PRE_DISPATCH))
+    )
+
+
+is_watched._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+
+
+def may_have_tangents() -> bool:
+    return not _has_forward_level or forward_ad._current_level >= 0
+
+
+def is_in_torch_func() -> bool:
+    """False if that cannot be told."""
+    return _in_torch_func is not None and _in_torch_func()
+
+
+# An operator's own autograd kernel. Without these, `torch.library.register_autograd` writes one.
+
+_below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", _as_context())
+_set_forward_mode = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled", _as_context(True))
+_one_level_functions = _find("torch._functorch.utils:enable_single_level_autograd_function", _as_context())
+_function_base = _find("torch._C:_FunctionBase", lambda base: base.apply)
+HAS_AUTOGRAD_KERNELS = all(
+    (_below_autograd, _set_forward_mode, _one_level_functions, _function_base, _in_torch_func, _has_forward_level)
+)
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which doubles the cost and refuses to be an autograd kernel."""
+    return super(torch.autograd.Function, function).apply if _function_base else function.apply  # type: ignore[misc,unused-ignore]
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    return _below_autograd()
+
+
+@contextlib.contextmanager
+def in_autograd_kernel() -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
+    """Lets a function be applied at one level of torch.func. Gives the context in which its forward redispatches."""
+    is_nested, had_grad = _in_torch_func(), torch.is_grad_enabled()
+
+    @contextlib.contextmanager
+    def redispatching() -> Iterator[None]:
+        # A function's forward turns derivatives off, but torch.func's outer transforms still need theirs.
+        with torch.set_grad_enabled(is_nested and had_grad), _set_forward_mode(is_nested), _below_autograd():
+            yield
+
+    with _one_level_functions():
+        yield redispatching
+
+
+# Without these, saved tensors are never overwritten, which costs memory.
+
+_keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph")
+_clear_saved = _find("torch._C:_FunctionBase.maybe_clear_saved_tensors")
+
+
+def release_saved_tensors(ctx: Any) -> bool:
+    """In a backward: drops the graph's hold on the saved tensors, and says so, unless it will be run again."""
+    if not (_keeps_graph and _clear_saved) or _keeps_graph():
+        return False
+    _clear_saved(ctx)
+    return True
+
+
+class OldVmap(NamedTuple):
+    """What `is_grads_batched` and `jacobian(vectorize=True)` still use. Without it, torch refuses them."""
+
+    is_batched: Callable[[Tensor], bool]
+    remove_axis: Callable[[Tensor, int, int, int], Tensor]
+    add_axis: Callable[[Tensor, int, int], Tensor]
+
+
+OLD_VMAP = OldVmap(
+    _find("torch._C:_functorch.is_legacy_batchedtensor"),
+    _find("torch:_remove_batch_dim"),
+    _find("torch:_add_batch_dim"),
+)
+
+# Without it, containers are registered as plain dataclasses.
+PYTREE = _find("torch.utils._pytree", lambda module: (module.register_pytree_node, module.GetAttrKey))
+
+# What Inductor's generated code calls: the public ones take longer than a launch. CPU builds lack them.
+
+_raw_stream = _find("torch._C:_cuda_getCurrentRawStream")
+_current_device = _find("torch._C:_cuda_getDevice")
+_empty_on_current_device = _find("torch._C:_dynamo.guards._empty_strided_cuda")
+
+
+def _public_stream(device: int) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+def _gives(expected: object, trial: Callable[[], object]) -> bool:
+    """The probe of a name that cannot be tried at import, because that would start CUDA."""
+    try:
+        return trial() == expected
+    except (TypeError, RuntimeError):
+        return False
+
+
+def stream_reader(device: int) -> Callable[[int], int]:
+    """From a GPU's number to the handle of torch's current stream on it."""
+    return _raw_stream if _gives(_public_stream(device), lambda: _raw_stream(device)) else _public_stream
+
+
+@functools.cache
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    def public(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def quick_if_current(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        # Only torch knows its current device: it may not have told the driver yet.
+        return (_empty_on_current_device if _current_device() == device.index else public)(shape, strides, dtype)
+
+    if device.type != "cuda" or not _gives(torch.cuda.current_device(), lambda: _current_device()):
+        return public
+    with torch.cuda.device(device):
+        if not _gives((2,), lambda: _empty_on_current_device((0,), (2,), torch.uint8).stride()):
+            return public
+    return _empty_on_current_device if torch.cuda.device_count() == 1 else quick_if_current

@@ -1,0 +1,115 @@
+"""What the dispatcher calls for the operators. Each rule is written once, on named tensors, and serves them all."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..._core.arrays import SYMBOLIC_CONDITIONS
+from ..._core.family import family_of
+from ..registry import Arrays
+from . import autograd, batching, internals, routes
+from .adapter import new_like, spec_of
+from .operators import CALL, LIBRARY, SNAPSHOT, WRITES, as_kernel, invoke, names_of, refuse_out
+
+
+def _is_surely(condition: torch.SymBool) -> bool:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, unless torch has done so
+
+    return guard_or_false(condition)
+
+
+def _fake(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    family, x = family_of(call), arrays["x"]
+    results = family.results(*({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs)))
+    for name, tensor in (*arrays.items(), *((family.out_label(name), out) for name, out in outs.items())):
+        if tensor.device != x.device and not (name in family.counts and tensor.device.type == "cpu"):
+            raise ValueError(f"{family.name}: {name} must be on x's device, {x.device}, got {tensor.device}")
+    return {name: outs[name] if name in outs else new_like(x, spec) for name, spec in results.items()}
+
+
+def _with_negation_resolved(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """The dispatcher does this itself, but not for a list of tensors that are written."""
+    inputs, buffers = ({name: tensor.resolve_neg() for name, tensor in some.items()} for some in (arrays, outs))
+    results = invoke(call, inputs, buffers)
+    return results | {name: out.copy_(buffers[name]) if out.is_neg() else out for name, out in outs.items()}
+
+
+def _has_tangent(arrays: Arrays, outs: Arrays) -> bool:
+    tensors = *arrays.values(), *outs.values()
+    return internals.may_have_tangents() and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
+def _through_autograd(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """The first kernel that a call meets. Plain tensors, as in a running graph, are spared a second dispatch."""
+    return routes.run(call, arrays, outs, _redispatched, _redispatched)
+
+
+def _redispatched(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    # Under vmap, and in a graph that was traced without gradients, only this kernel learns that one is needed.
+    for_training = autograd.needs_gradient(call, arrays, outs)
+    if outs and _has_tangent(arrays, outs):
+        raise ValueError(refuse_out(call, tuple(outs)))
+    if outs or not (for_training or internals.may_have_tangents()):
+        with internals.below_autograd():
+            return invoke(call, arrays, outs)
+
+    with internals.in_autograd_kernel() as redispatching:
+
+        def below(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+            with redispatching():
+                return invoke(call, arrays, outs)
+
+        return autograd.differentiate(call, arrays, below, routes.run, for_training=for_training)
+
+
+def _without_derivatives(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """Where no autograd kernel of ours has looked first, a derivative that arrives here would be dropped."""
+    if outs:
+        autograd.needs_gradient(call, arrays, outs)
+    if _has_tangent(arrays, outs):
+        raise TypeError(f"{family_of(call).name}: forward-mode derivatives of a traced program are not supported")
+    return routes.direct(call, arrays, outs)
+
+
+def _register_public_autograd() -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        call, names, tensors = inputs
+        given = names_of(call, names)
+        if given.outs:
+            raise ValueError(refuse_out(call, given.outs))
+        autograd.training_call(call)  # raises if there is no gradient
+        autograd.remember(ctx, autograd.recording_of(call, given.inputs, False), routes.run, tensors, output)
+        ctx.needed = [tensor.requires_grad for tensor in tensors]
+
+    def backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
+        return None, None, autograd.gradients(ctx, ctx.needed, incoming[0])
+
+    torch.library.register_autograd(CALL, backward, setup_context=setup_context, lib=LIBRARY)
+
+
+def _register(operator: Any) -> None:
+    kernel = functools.partial(as_kernel, operator)
+    torch.library.register_fake(operator, kernel(_fake), lib=LIBRARY)
+    torch.library.register_vmap(operator, batching.vmap_rule(operator), lib=LIBRARY)
+    for backend in ("CPU", "CUDA"):
+        LIBRARY.impl(
+            operator, kernel(routes.direct if internals.HAS_AUTOGRAD_KERNELS else _without_derivatives), backend
+        )
+    if internals.HAS_AUTOGRAD_KERNELS:
+        LIBRARY.impl(operator, kernel(_through_autograd), "Autograd")
+    if operator is not CALL:
+        LIBRARY.impl(operator, kernel(_with_negation_resolved), "Negative")
+
+
+SYMBOLIC_CONDITIONS[torch.SymBool] = _is_surely
+for _operator in (CALL, *WRITES.values()):
+    _register(_operator)
+if not internals.HAS_AUTOGRAD_KERNELS:
+    _register_public_autograd()
+if all(internals.OLD_VMAP):
+    LIBRARY.impl(CALL, as_kernel(CALL, batching.old_vmap), "Batched")
+LIBRARY.impl(SNAPSHOT, torch.clone, "CompositeExplicitAutograd")

@@ -1,0 +1,73 @@
+"""The route chooser. A call takes the cheapest of three routes that is right for it:
+
+direct    plain tensors                                  launched at once
+recorded  plain tensors, of which one needs a gradient   the same, inside an autograd function
+traced    subclasses, modes, torch.func, no memory       through the registered operators
+
+Under torch.compile a call is always traced. When the compiled graph runs, its operator comes back here.
+"""
+
+import torch
+
+from ..._core.family import family_of
+from ..constants import is_dynamo
+from ..foreign import run_mixed
+from ..registry import Arrays, Runner, framework_of
+from . import traced
+from .adapter import ADAPTER, NoMemory, has_memory
+from .autograd import differentiate
+from .internals import is_watched
+from .operators import refuse_out
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_is_grad_enabled = torch.is_grad_enabled
+
+direct = ADAPTER.execute
+
+
+def _recorded(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    if outs:
+        raise ValueError(refuse_out(call, tuple(outs)))
+    x = arrays["x"]
+    for name in family_of(call).counts:
+        if name in arrays and arrays[name].is_cpu and not x.is_cpu:  # save the upload, and not the caller's tensor
+            return run_mixed(ADAPTER, run, call, arrays, outs)
+    return differentiate(call, arrays, direct, run)
+
+
+def _adopting(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """Turns whatever is no tensor into one, and then chooses again. Tensors alone are traced."""
+    if is_dynamo():  # it has given up on the op, and must not trace what is left piece by piece
+        from ..dynamo import outside_the_graph
+
+        return outside_the_graph(run, call, arrays, outs)
+    tensors = [value for value in (*arrays.values(), *outs.values()) if isinstance(value, torch.Tensor)]
+    if len(tensors) == len(arrays) + len(outs):
+        return traced.run(call, arrays, outs)
+    if all(map(has_memory, tensors)):
+        are_saved = _is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        return run_mixed(ADAPTER, run, call, arrays, outs, are_saved=are_saved)
+    # A tracer may be on a machine without x's device, so lists and NumPy arrays go there by torch's own operations.
+    on_host = {name: value for name, value in arrays.items() if framework_of(value) == "numpy"}
+    if on_host:
+        return run(call, arrays | {n: traced.as_tensor(call, n, v, arrays["x"]) for n, v in on_host.items()}, outs)
+    if outs:
+        return traced.run(call, arrays, outs)
+    return run_mixed(ADAPTER, run, call, arrays, outs, are_saved=_is_grad_enabled())
+
+
+def run(call: str, arrays: Arrays, outs: Arrays, recorded: Runner = _recorded, indirect: Runner = _adopting) -> Arrays:
+    """A plain tensor is just the memory at its address. The operators' kernels have other routes of their own."""
+    if is_watched():
+        return indirect(call, arrays, outs)
+    route: Runner = direct
+    for value in (*arrays.values(), *outs.values()) if outs else arrays.values():
+        if type(value) not in _PLAIN_TYPES or value.is_neg():
+            return indirect(call, arrays, outs)
+        if value.requires_grad and _is_grad_enabled():
+            route = recorded
+    try:
+        return route(call, arrays, outs)
+    except NoMemory:  # raised before anything is done, and cheaper than asking every tensor first
+        pass
+    return indirect(call, arrays, outs)
