@@ -266,3 +266,55 @@ def test_host_counts_share_one_graph_and_are_still_checked(device, name):
 def test_vmap_of_the_op_itself(device, function):
     x = torch.randn(3, 6, 32, device=device)
     torch.testing.assert_close(compiled(torch.vmap(function))(x), function(x))
+
+
+@on_each_device
+@pytest.mark.parametrize("family", ["swiglu", "conv", "norm", "saved_as_fp8"])
+def test_compiled_autograd_of_an_eager_forward(device, family):
+    function = {
+        "swiglu": lambda x, w, limit: ca.swiglu(x, bias=w[:, 0], limit=limit),
+        "conv": lambda x, w, limit: ca.causal_conv1d(x, w, activation=ca.silu.with_options(alpha=limit)),
+        "norm": lambda x, w, limit: ca.gated_rms_norm(x, x, w[:, 0], eps=limit),
+        "saved_as_fp8": lambda x, w, limit: ca.swiglu(x, bias=w[:, 0], limit=limit, save_input="e4m3"),
+    }[family]
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 5, 16), (16, 4))]
+    for limit in (0.5, 2.0):  # one graph must not serve both
+        expected = torch.autograd.grad(function(*leaves, limit).sum(), leaves)
+        loss = function(*leaves, limit).sum()
+        with torch._dynamo.compiled_autograd._enable(lambda graph: compiled(graph)):
+            loss.backward()
+        for leaf, gradient in zip(leaves, expected, strict=True):
+            torch.testing.assert_close(leaf.grad, gradient)
+            leaf.grad = None
+
+
+COLUMN_MAJOR = ca.FP8(block=32, scale_layout="column_major")
+SIZED_BY_DATA = {
+    "group_sizes": lambda x, ids: ca.swiglu(x, group_sizes=torch.bincount(ids, minlength=4)),
+    "bias_per_expert": lambda x, ids: ca.silu(x, bias=x[:4], group_sizes=torch.bincount(ids, minlength=4)),
+    "cu_seqlens": lambda x, ids: ca.causal_conv1d(x[None], x[:4].T, cu_seqlens=ids.unique()),
+    "column_major": lambda x, ids: ca.swiglu.quantize(x[ids > 0], format=COLUMN_MAJOR).scale * 1,
+    "no_rows": lambda x, ids: ca.silu.quantize(x[ids > 9], format=COLUMN_MAJOR).dequantize(),
+    "swizzled": lambda x, ids: ca.swiglu.quantize(x[ids > 0], format=ca.MXFP8(scale_layout="swizzled")).dequantize(),
+    "width": lambda x, ids: ca.swiglu(x.T[:, ids > 0]),
+    "decay": lambda x, ids: ca.decay_gate(x.T[:, ids > 0], x[0][:8][ids > 0]),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", SIZED_BY_DATA)
+def test_sizes_that_depend_on_data(device, name):
+    x, ids = torch.randn(8, 64, device=device), torch.tensor([0, 0, 1, 1, 1, 2, 2, 2], device=device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        result = compiled(SIZED_BY_DATA[name], "inductor" if name in ("column_major", "no_rows") else "aot_eager")(
+            x, ids
+        )
+    assert torch.equal(result, SIZED_BY_DATA[name](x, ids))
+
+
+@on_each_device
+def test_a_size_that_depends_on_data_is_checked_when_it_is_known(device):
+    x, ids = torch.randn(8, 64, device=device), torch.arange(8, device=device)
+    capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    with capturing, pytest.raises(ValueError, match="swiglu: x must have an even last axis"):
+        compiled(SIZED_BY_DATA["width"])(x, ids)

@@ -124,3 +124,25 @@ def test_opcheck(device, direction):
     assert operator is torch.ops.cupy_act.call.default
     tensors = [t.detach().requires_grad_(direction == "forward" and t.is_floating_point()) for t in tensors]
     assert set(torch.library.opcheck(operator, (call, names, tensors)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("imports", ["torch, cupy_act", "cupy_act, torch"])
+def test_an_exported_layer_loads_after_the_two_imports(imports, tmp_path):
+    layer, arguments = ca.nn.GroupedMLP(3, 16, 24, bias=True), (torch.ones(5, 16), torch.tensor([2, 0, 3]))
+    with torch.no_grad():
+        torch.export.save(torch.export.export(layer, arguments), tmp_path / "layer.pt2")
+    code = f"""
+        import {imports}
+        layer = torch.export.load({str(tmp_path / "layer.pt2")!r}).module()
+        print(layer(torch.ones(5, 16), torch.tensor([2, 0, 3])).sum().item())
+        assert type(torch.__loader__).__name__ == "SourceFileLoader" and "exec_module" not in vars(torch.__loader__)
+    """
+    assert float(processes.finish(processes.start(code))) == pytest.approx(layer(*arguments).sum().item())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("make", [torch.Tensor.to_sparse, lambda x: torch.nested.nested_tensor([x[0], x[1, :2]])])
+def test_a_tensor_that_is_not_dense_is_refused(make, needs_gradient):
+    with pytest.raises(TypeError, match="silu: x must be a dense tensor"):
+        ca.silu(make(torch.ones(2, 4)).requires_grad_(needs_gradient))

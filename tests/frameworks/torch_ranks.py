@@ -7,6 +7,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -91,6 +92,24 @@ def check_partial_input(meshes):
     assert_right({"y": y.full_tensor()}, arrays)
 
 
+def check_buffers(meshes, *, is_compiled=False):
+    """dx is written into its own shards, dup has other placements, and dbias is a sum."""
+    arrays = example((8,), separate=True)
+    given, dy = distribute(arrays, meshes, ROWS)
+    placed = {"x": FIRST, "up": SECOND, "bias": WHOLE}
+    out = {name: distribute_tensor(torch.zeros(given[name].shape), meshes[1], [placed[name]]) for name in placed}
+
+    def backward():
+        return present(ca.swiglu.backward(dy, **given, out=ca.Grads(**out)))
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        results = torch.compile(backward, fullgraph=True, backend="aot_eager")() if is_compiled else backward()
+        with pytest.raises(ValueError, match="must not overlap"):
+            ca.swiglu.backward(dy, **given, out=ca.Grads(x=out["x"], up=out["x"]))
+    assert_right({name: result.full_tensor() for name, result in (results | out).items()}, arrays)
+
+
 def check_deltanet(case, placements, meshes, *, run=through_autograd, local=True):
     """Arrays without a placement are replicated. With `local`, y and dx stay sharded as x is."""
     mesh = meshes[len(placements["x"])]
@@ -156,6 +175,8 @@ def checks():
         "the explicit backward": case(separate((8,)), BOTH, run=explicitly),
         "a packed last axis": case(example((8,)), COLUMNS, local=False),
         "an interleaved last axis": case(example((8,)), COLUMNS, local=False, interleave=8),
+        "buffers": check_buffers,
+        "buffers, compiled": partial(check_buffers, is_compiled=True),
         "a partial input": check_partial_input,
         "dbias is rounded once": case(rounded, ROWS),
         "dscale is rounded once": case(rounded, COLUMNS),
