@@ -1,4 +1,4 @@
-"""Host time of a small call from PyTorch. The contenders are lean closures: a microsecond counts here."""
+"""Host time of a small call. The contenders are lean closures: a microsecond counts here."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,6 +14,7 @@ from ..activation import Arrays, Call
 from ..autograd import ours_step, peer_step
 from ..bench import Bench
 from ..harness import OURS, Case, Contender, Trial, times_fastest_peer
+from . import host_routes
 
 PLAIN = Call("swiglu", (16, 1024), row_scale=False)
 LOADED = replace(PLAIN, row_scale=True, bias=True, limit=3.3)
@@ -108,3 +109,4 @@ def cases(bench: Bench) -> Iterator[Case]:
         peer_step("torch.compile", bench, PLAIN, compiled, **peers.compiler_warmup(bench, "step")),
     )
     yield case("autograd", ours_step(OURS, bench, PLAIN, lambda: ca.swiglu), rivals, 1, max(calls // 4, 1))
+    yield from host_routes.cases(bench)
