@@ -67,7 +67,8 @@ class Gpu:
         self._call("cuInit", 0)
         self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), number)
         self.context = context.value or 0
-        architecture = int(cupy.cuda.Device(number).compute_capability)
+        with self.current():
+            architecture = int(cupy.cuda.Device(number).compute_capability)
         if architecture < _OLDEST_ARCHITECTURE:
             raise RuntimeError(f"cupy_act needs a GPU of sm_{_OLDEST_ARCHITECTURE} or later, got sm_{architecture}")
         processors, cache = (
@@ -102,17 +103,18 @@ class Gpu:
         previous = self.current_context()
         is_on_this_gpu = bool(previous) and self._driver.ctxGetDevice() == self._number
         # A green context runs the primary one's kernels, and has default streams of its own, so the work stays there.
-        if previous == self.context or (is_on_this_gpu and self._is_in_green_context()):
-            yield
-            return
-        if is_on_this_gpu:  # a context that a program has made for itself shares no stream with ours
+        stays = previous == self.context or (is_on_this_gpu and self._is_in_green_context())
+        must_wait = is_on_this_gpu and not stays  # a context that a program made for itself shares no stream with ours
+        if must_wait:
             self._call("cuCtxSynchronize")
-        self._driver.ctxSetCurrent(self.context)
+        if not stays:
+            self._driver.ctxSetCurrent(self.context)
         try:
             yield
-            if is_on_this_gpu:
+            if must_wait:
                 self._call("cuCtxSynchronize")
         finally:
+            # Even if the work stayed: many of CuPy's functions end in the primary context, wherever they began.
             if previous or self._number:  # without a context, device 0 is the current one already
                 self._driver.ctxSetCurrent(previous)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.arrays import Shape, dense_strides
 from .._core.dtypes import FLOAT8, NUMPY, Array, name_of
-from .._cuda.gpu import PER_THREAD_STREAM, gpu, import_cupy
+from .._cuda.gpu import PER_THREAD_STREAM, Device, gpu, import_cupy
 from .adapter import Allocator
 from .buffer import Buffer
 from .eager import Eager
@@ -23,10 +23,14 @@ _HELD_FOR_GRAPHS: list[Any] = []
 _dense_strides = functools.lru_cache(maxsize=256)(dense_strides)
 
 
-def _empty(device: int, shape: Shape, strides: Shape, dtype: Any) -> Any:
-    if cupy.cuda.runtime.getDevice() != device:
-        with gpu(device).current():
-            return _empty(device, shape, strides, dtype)
+def _empty(card: Device, shape: Shape, strides: Shape, dtype: Any) -> Any:
+    if card.current_context() == card.context:
+        return _empty_here(shape, strides, dtype)
+    with card.current():
+        return _empty_here(shape, strides, dtype)
+
+
+def _empty_here(shape: Shape, strides: Shape, dtype: Any) -> Any:
     if strides == _dense_strides(shape):
         return cupy.ndarray(shape, dtype)
     memory = cupy.cuda.alloc(span_elements(shape, strides) * dtype.itemsize)
@@ -56,7 +60,7 @@ class CupyAdapter(Eager):
         return NUMPY["uint8" if name in FLOAT8 else name]  # CuPy has no float8
 
     def allocator(self, device: int) -> Allocator:
-        return functools.partial(_empty, device)
+        return functools.partial(_empty, gpu(device))
 
     def copy(self, array: Any) -> Any:
         with gpu(array.data.device_id).current():
@@ -72,7 +76,7 @@ class CupyAdapter(Eager):
     def wrap(self, buffer: Buffer) -> Any:
         dtype = self.native_dtype(buffer.dtype)
         if 0 in buffer.shape:
-            return _empty(buffer.device, buffer.shape, dense_strides(buffer.shape), dtype)
+            return _empty(gpu(buffer.device), buffer.shape, dense_strides(buffer.shape), dtype)
         low, high = buffer.span()
         memory = cupy.cuda.UnownedMemory(low, high - low, buffer.owner, buffer.device)
         return cupy.ndarray(buffer.shape, dtype, cupy.cuda.MemoryPointer(memory, buffer.address - low), buffer.strides)

@@ -55,7 +55,10 @@ def test_the_context_of_a_launch(monkeypatch, device, before, inside, after):
     cupy.cuda.driver.ctxSetCurrent = lambda context: setattr(driver, "current", context)
     monkeypatch.setattr(cuda, "import_cupy", lambda: cupy)
     monkeypatch.setattr(cuda, "_driver_library", lambda: driver)
-    with cuda.Gpu(device).current():
+    card = cuda.Gpu(device)
+    assert driver.current == after
+    driver.current, driver.synchronized = before, []
+    with card.current():
         assert driver.current == inside
     assert driver.current == after
     assert driver.synchronized == ([before, inside] if before == OWN + device else [])
@@ -87,21 +90,21 @@ def test_a_green_context():
 OWN_CONTEXT = """
     import cupy, numpy as np, cupy_act as ca
     from cuda.bindings import driver
-    cupy.cuda.runtime.setDevice(0)
+    x = cupy.empty(1 << 28, np.uint32).view(np.float32)
     arguments = (None, 0, 0) if cupy.cuda.runtime.runtimeGetVersion() >= 13000 else (0, 0)
     _, context = driver.cuCtxCreate(*arguments)
-    x = cupy.zeros(64, np.float32)
-    spin = cupy.RawKernel('extern "C" __global__ void f(long long n) { n += clock64(); while (clock64() < n); }', "f")
-    for value in (1, 2, 3):
-        spin((1,), (1,), (np.int64(50_000_000),))
-        x.fill(value)
-        print(ca.relu(x).get()[0], cupy.cuda.driver.ctxGetCurrent() == int(context))
+    for value in np.float32([1, 2, 3]):
+        driver.cuCtxSetCurrent(context)  # CuPy's own `get` leaves it
+        for bits in [0] * 50 + [value.view(np.uint32)]:
+            assert not driver.cuMemsetD32Async(x.data.ptr, bits, x.size, 0)[0]
+        y = ca.relu(x[-8:])
+        print(cupy.cuda.driver.ctxGetCurrent() == int(context), y.get()[0])
 """
 
 
 @pytest.mark.gpu
 def test_a_context_that_the_program_made():
-    assert processes.finish(processes.start(OWN_CONTEXT)).split() == ["1.0", "True", "2.0", "True", "3.0", "True"]
+    assert processes.finish(processes.start(OWN_CONTEXT)).split() == ["True", "1.0", "True", "2.0", "True", "3.0"]
 
 
 @pytest.mark.gpu

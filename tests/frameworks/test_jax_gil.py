@@ -55,13 +55,20 @@ def test_the_exit_code_is_kept(environment):
     assert after_twenty_steps("print('queued'); raise SystemExit(3)", environment, code=3) == "queued"
 
 
-@pytest.mark.parametrize("environment", [GPU, ASYNC_GPU])
+@pytest.mark.parametrize("environment", [ASYNC_GPU])
+def test_a_result_that_has_no_memory_yet_does_not_hang(environment):
+    """With this setting JAX gives no valid address for any pending result, its own too. It must still return."""
+    source = "x.unsafe_buffer_pointer(); step(x).__dlpack__(); print(float(x[-1, -1]))"
+    assert after_twenty_steps(source, environment) == "1.0"
+
+
+@pytest.mark.parametrize("environment", [GPU])
 def test_the_address_of_a_pending_result(environment):
     source = "print(x.unsafe_buffer_pointer() == x.block_until_ready().unsafe_buffer_pointer())"
     assert after_twenty_steps(source, environment) == "True"
 
 
-@pytest.mark.parametrize("environment", [CPU, GPU, ASYNC_GPU])
+@pytest.mark.parametrize("environment", [CPU, GPU])
 def test_dlpack_export_of_a_pending_result(environment):
     module = "numpy" if environment["JAX_PLATFORMS"] == "cpu" else "cupy"
     source = f"print(float({module}.from_dlpack(x)[-1, -1]))"

@@ -80,6 +80,7 @@ def test_the_compiler_hands_over_the_buffer_itself(device, function):
     result, (code,) = run_and_get_code(inductor(function), *given)
     torch.testing.assert_close(result, function(*eager))
     assert torch.equal(given[2], eager[2])
+    code = "\n".join(line for line in code.splitlines() if not line.strip().startswith("#"))
     (line,) = [
         line
         for line in code.splitlines()

@@ -77,6 +77,14 @@ def test_threads_on_their_own_streams_share_no_arguments():
         assert all(pool.map(work, (1, 2, -1, -2)))
 
 
+@pytest.fixture
+def backward_in_this_thread():
+    """The engine's own thread drops a step's tensors in its own time."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+@pytest.mark.usefixtures("backward_in_this_thread")
 def test_a_step_neither_waits_for_the_gpu_nor_keeps_memory():
     arrays = example()
     given, dy = upload(arrays, "cuda")

@@ -75,6 +75,15 @@ def is_in_torch_func() -> bool:
     return _in_torch_func is not None and _in_torch_func()
 
 
+_is_python_operator = _find("torch._ops:OpOverload") is not None
+
+
+def intercept(operator: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps the function by which one of our own operators enters the dispatcher, if it has one."""
+    if _is_python_operator and callable(vars(operator).get("_op")):
+        operator._op = wrap(operator._op)
+
+
 # An operator's own autograd kernel. Without these, `torch.library.register_autograd` writes one.
 
 _below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", _as_context())

@@ -1,7 +1,7 @@
 """What the dispatcher calls for the operators. Each rule is written once, on named tensors, and serves them all."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..._core.family import family_of
 from ..registry import Arrays
 from . import autograd, batching, internals, routes
 from .adapter import new_like, spec_of
-from .operators import CALL, LIBRARY, SNAPSHOT, WRITES, as_kernel, invoke, names_of, refuse_out
+from .operators import CALL, LIBRARY, OUT, SNAPSHOT, WRITES, as_kernel, invoke, names_of, refuse_out
 
 
 def _is_surely(condition: torch.SymBool) -> bool:
@@ -44,11 +44,6 @@ def _has_tangent(arrays: Arrays, outs: Arrays) -> bool:
 
 
 def _through_autograd(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """The first kernel that a call meets. Plain tensors, as in a running graph, are spared a second dispatch."""
-    return routes.run(call, arrays, outs, _redispatched, _redispatched)
-
-
-def _redispatched(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     # Under vmap, and in a graph that was traced without gradients, only this kernel learns that one is needed.
     for_training = autograd.needs_gradient(call, arrays, outs)
     if outs and _has_tangent(arrays, outs):
@@ -91,6 +86,29 @@ def _register_public_autograd() -> None:
     torch.library.register_autograd(CALL, backward, setup_context=setup_context, lib=LIBRARY)
 
 
+class _NeedsDispatcher(Exception):
+    pass
+
+
+def _decline(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    raise _NeedsDispatcher
+
+
+def _shortcut(operator: Any, dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled graph calls the operator with plain tensors, and the dispatcher would take longer than the launch."""
+    kernel = as_kernel(operator, lambda call, arrays, outs: routes.run(call, arrays, outs, _decline, _decline))
+
+    def shortcut(*arguments: Any, **keywords: Any) -> Any:
+        if not keywords and not (operator is CALL and OUT in arguments[1]):
+            try:
+                return kernel(*arguments)
+            except _NeedsDispatcher:
+                pass
+        return dispatch(*arguments, **keywords)
+
+    return shortcut
+
+
 def _register(operator: Any) -> None:
     kernel = functools.partial(as_kernel, operator)
     torch.library.register_fake(operator, kernel(_fake), lib=LIBRARY)
@@ -103,6 +121,7 @@ def _register(operator: Any) -> None:
         LIBRARY.impl(operator, kernel(_through_autograd), "Autograd")
     if operator is not CALL:
         LIBRARY.impl(operator, kernel(_with_negation_resolved), "Negative")
+    internals.intercept(operator, functools.partial(_shortcut, operator))
 
 
 SYMBOLIC_CONDITIONS[torch.SymBool] = _is_surely

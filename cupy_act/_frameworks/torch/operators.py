@@ -81,8 +81,11 @@ def as_kernel(operator: Any, run: Runner) -> Callable[..., Any]:
 
     def call_kernel(call: str, names: str, tensors: Sequence[Tensor]) -> list[Tensor]:
         inputs, outs, results, _ = names_of(call, names)
-        buffers = {name: out.clone() for name, out in zip(outs, tensors[len(inputs) :], strict=True)} if outs else {}
-        values = run(call, dict(zip(inputs, tensors, strict=not outs)), buffers)
+        if not outs:
+            values = run(call, dict(zip(inputs, tensors)), {})  # noqa: B905 - the keyword would cost every compiled call
+        else:
+            buffers = {name: out.clone() for name, out in zip(outs, tensors[len(inputs) :], strict=True)}
+            values = run(call, dict(zip(inputs, tensors, strict=False)), buffers)
         return [values[name] for name in results]
 
     def write_kernel(call: str, names: str, tensors: Sequence[Tensor], buffers: Sequence[Tensor]) -> Any:

@@ -4,7 +4,7 @@ direct    plain tensors                                  launched at once
 recorded  plain tensors, of which one needs a gradient   the same, inside an autograd function
 traced    subclasses, modes, torch.func, no memory       through the registered operators
 
-Under torch.compile a call is always traced. When the compiled graph runs, its operator comes back here.
+Under torch.compile a call is always traced. When the compiled graph runs, its operator asks here for the direct route.
 """
 
 import torch
@@ -30,8 +30,8 @@ def _recorded(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
         raise ValueError(refuse_out(call, tuple(outs)))
     x = arrays["x"]
     for name in family_of(call).counts:
-        if name in arrays and arrays[name].is_cpu and not x.is_cpu:  # save the upload, and not the caller's tensor
-            return run_mixed(ADAPTER, run, call, arrays, outs)
+        if name in arrays and not x.is_cpu and ADAPTER.has_host_values(arrays[name]):
+            return run_mixed(ADAPTER, run, call, arrays, outs)  # so that the upload is saved, and not their tensor
     return differentiate(call, arrays, direct, run)
 
 
@@ -57,7 +57,7 @@ def _adopting(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def run(call: str, arrays: Arrays, outs: Arrays, recorded: Runner = _recorded, indirect: Runner = _adopting) -> Arrays:
-    """A plain tensor is just the memory at its address. The operators' kernels have other routes of their own."""
+    """A plain tensor is just the memory at its address. An operator has its own way for any other."""
     if is_watched():
         return indirect(call, arrays, outs)
     route: Runner = direct
