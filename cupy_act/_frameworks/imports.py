@@ -24,6 +24,18 @@ def load_with(theirs: str, ours: str) -> None:
         sys.meta_path.insert(0, _Watcher)
 
 
+def load_missed() -> None:
+    """Catches up with the imports that a finder in front of ours has served."""
+    for theirs in tuple(_WAITING):
+        if sys.modules.get(theirs) is not None:
+            _load_waiting(theirs)
+
+
+def _load_waiting(theirs: str) -> None:
+    for ours in _WAITING.pop(theirs, ()):
+        _load(theirs, ours)
+
+
 def _load(theirs: str, ours: str) -> None:
     try:
         importlib.import_module(ours)
@@ -46,8 +58,7 @@ class _Watcher:
         def exec_module(module: ModuleType) -> None:
             spec.loader = module.__loader__ = loader
             loader.exec_module(module)
-            for ours in _WAITING.pop(name, ()):
-                _load(name, ours)
+            _load_waiting(name)
 
         spec.loader = copy.copy(loader)
         spec.loader.exec_module = exec_module

@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from tests.support import processes
 
 
@@ -13,3 +15,21 @@ def test_sharding_changes_no_result(tmp_path):
     assert len(logs) == 4
     for log in logs:
         assert log.startswith("passed") and "FAILED" not in log, log
+
+
+@pytest.mark.parametrize(
+    "function", ["ca.relu", "torch.compile(lambda x: ca.relu(x), backend='eager', fullgraph=True)"]
+)
+def test_another_finder_serves_the_import(function):
+    code = f"""
+        import importlib.machinery, sys, torch, cupy_act as ca
+        sys.meta_path.insert(0, importlib.machinery.PathFinder)
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        assert "cupy_act._frameworks.torch.sharding" not in sys.modules
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        x = DTensor.from_local(torch.tensor([[-1.0, 2.0]]), init_device_mesh("cpu", (2,)), [Shard(0)])
+        print({function}(x).to_local().tolist())
+    """
+    assert processes.finish(processes.start(code)) == "[[0.0, 2.0]]"

@@ -32,11 +32,16 @@ EXERCISE = """
             make_fx(lambda x: ca.silu(x, out=x))(x.clone())(leaf)
         with pytest.raises(TypeError, match="forward-mode"):
             torch.func.jvp(ca.silu, (x,), (x,))
+        torch.jit.save(torch.jit.trace(lambda x: ca.silu(x), x), io.BytesIO())
+        pool = torch.zeros(8, 8, dtype=x.dtype)
+        torch.compile(lambda x, t: ca.silu(x, out=t[1:4]), backend="aot_eager", fullgraph=True)(x, pool[2:])
+        close(pool[3:6], silu(x))
+        close(torch.func.functionalize(lambda x, out: ca.silu(x, out=out))(x, pool[:3]), silu(x))
         ca.nn.GroupedMLP(2, 8, 8, dtype=x.dtype)(leaf, [1, 2]).sum().backward()
         assert leaf.grad.all()
 """
 EACH_IN_A_CHILD = """
-    import os, traceback, pytest, torch, torch._dynamo
+    import io, os, traceback, pytest, torch, torch._dynamo
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils._pytree import tree_leaves
     from tests.support.hidden import import_without

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -110,6 +111,23 @@ def check_buffers(meshes, *, is_compiled=False):
     assert_right({name: result.full_tensor() for name, result in (results | out).items()}, arrays)
 
 
+def check_overwritten_buffer(meshes):
+    x = distribute_tensor(torch.ones(8, 4), meshes[1], [FIRST]).requires_grad_()
+    saved = x.exp()
+    with torch.no_grad():
+        ca.silu(x, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
+def check_compiled_in_place(meshes):
+    x, out = (distribute_tensor(torch.ones(8, 4), meshes[1], [FIRST]) for _ in range(2))
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or graph)
+    torch.compile(lambda x, out: ca.silu(x, out=out), fullgraph=True, backend=backend)(x, out)
+    assert "cupy_act.write0" in graphs[0]
+
+
 def check_deltanet(case, placements, meshes, *, run=through_autograd, local=True):
     """Arrays without a placement are replicated. With `local`, y and dx stay sharded as x is."""
     mesh = meshes[len(placements["x"])]
@@ -177,6 +195,8 @@ def checks():
         "an interleaved last axis": case(example((8,)), COLUMNS, local=False, interleave=8),
         "buffers": check_buffers,
         "buffers, compiled": partial(check_buffers, is_compiled=True),
+        "a saved tensor as a buffer": check_overwritten_buffer,
+        "a compiled write is in place": check_compiled_in_place,
         "a partial input": check_partial_input,
         "dbias is rounded once": case(rounded, ROWS),
         "dscale is rounded once": case(rounded, COLUMNS),

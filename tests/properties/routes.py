@@ -87,6 +87,17 @@ class CutByData(torch.nn.Module):
         return self.call(cut)
 
 
+class CutInside(torch.nn.Module):
+    """The same call, where each buffer is a slice of an input that has an offset and more rows."""
+
+    def __init__(self, call):
+        super().__init__()
+        self.call = call
+
+    def forward(self, tensors, pools):
+        return self.call(tensors | {name: pool[1:-1] for name, pool in pools.items()})
+
+
 def _compile(function, **keywords):
     torch.compiler.reset()
     return torch.compile(function, fullgraph=True, backend="aot_eager", **keywords)
@@ -109,6 +120,21 @@ def with_sizes_from_data(call, tensors):
         return _compile(CutByData(call))(tensors, sizes)
 
 
+def with_buffers_cut_inside(call, tensors):
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors.values()]
+    pools = {
+        name: torch.cat([tensor.new_zeros(3, *tensor.shape[1:]), tensor, tensor.new_zeros(1, *tensor.shape[1:])])
+        for (name, tensor), storage in zip(tensors.items(), storages, strict=True)
+        if name.startswith("out_") or name == "history_out"
+        if tensor.ndim and storages.count(storage) == 1
+    }
+    results = _compile(CutInside(call))(tensors, {name: pool[2:] for name, pool in pools.items()})
+    for name, pool in pools.items():
+        assert not pool[:3].any() and not pool[-1].any()
+        tensors[name].copy_(pool[3:-1])
+    return results
+
+
 def exported(call, tensors):
     examples = {name: tensor.detach() for name, tensor in tensors.items()}
     return torch.export.export(call, (examples,)).module()(tensors)
@@ -120,6 +146,7 @@ ROUTES = {
     "compiled": lambda call, tensors: _compile(call, dynamic=False)(tensors),
     "dynamic": lambda call, tensors: _compile(call, dynamic=True)(tensors),
     "sizes from data": with_sizes_from_data,
+    "buffers cut inside": with_buffers_cut_inside,
     "exported": exported,
 }
 

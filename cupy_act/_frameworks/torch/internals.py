@@ -119,6 +119,36 @@ def in_autograd_kernel() -> Iterator[Callable[[], contextlib.AbstractContextMana
         yield redispatching
 
 
+# How a graph without writes is made of one with them. Without these, every traced buffer is filled by a copy.
+
+FUNCTIONAL_MODE = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")
+_is_base = _find("torch._subclasses.functional_tensor:FunctionalTensor.is_base_tensor")
+_has_base = _find("torch:Tensor._base") is not None
+_transforms = _find("torch._C:_functorch.get_interpreter_stack", _without_arguments)
+_FUNCTIONALIZE = _find("torch._C:_functorch.TransformType.Functionalize")
+SEES_FUNCTIONALIZATION = all((FUNCTIONAL_MODE, _is_base, _has_base, _transforms, _FUNCTIONALIZE is not None))
+
+
+def is_in_functionalize() -> bool:
+    """Whether `torch.func.functionalize` is running. False if that cannot be told."""
+    return SEES_FUNCTIONALIZATION and any(level.key() == _FUNCTIONALIZE for level in _transforms() or ())
+
+
+def base_in_graph(tensor: Tensor) -> Tensor | None:
+    """Under FUNCTIONAL_MODE: the graph's input or intermediate that `tensor` is, or views. None if it is not known."""
+    if not hasattr(tensor, "is_base_tensor") or _is_base(tensor):  # a subclass comes back with its inner tensors
+        return tensor
+    return tensor._base if tensor._base is not None and _is_base(tensor._base) else None
+
+
+_has_examples = _find("torch.fx.experimental.sym_node:SymNode.hint") is not None
+
+
+def example_of(size: torch.SymInt) -> int | None:
+    """Its value in the call that is being traced, without tying the graph to it. None if it depends on data."""
+    return size.node.hint if _has_examples else None
+
+
 # Without these, saved tensors are never overwritten, which costs memory.
 
 _keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph")

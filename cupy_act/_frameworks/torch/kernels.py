@@ -10,10 +10,12 @@ from torch.autograd import forward_ad
 
 from ..._core.arrays import SYMBOLIC_CONDITIONS
 from ..._core.family import family_of
+from ..imports import load_missed
 from ..registry import Arrays
 from . import autograd, batching, internals, routes
 from .adapter import new_like, spec_of
-from .operators import CALL, LIBRARY, OUT, SNAPSHOT, WRITES, as_kernel, invoke, names_of, refuse_out
+from .buffers import is_found_again, need_copies
+from .operators import CALL, LIBRARY, OUT, SNAPSHOT, WRITES, as_kernel, invoke, invoke_and_copy, names_of, refuse_out
 
 
 def _is_surely(condition: torch.SymBool) -> bool:
@@ -86,6 +88,16 @@ def _register_public_autograd() -> None:
     torch.library.register_autograd(CALL, backward, setup_context=setup_context, lib=LIBRARY)
 
 
+def _when_functionalized(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    """Only here, on the way to a compiler or a decomposed program, is it known what a buffer is a view of."""
+    if all(map(is_found_again, arguments[3])):
+        return mode.__torch_dispatch__(operator, types, arguments, keywords)
+    with mode:
+        # Inductor cannot copy E8M0 scales, and a call takes them as bytes too.
+        outs = [out.view(torch.uint8) if out.dtype == torch.float8_e8m0fnu else out for out in arguments[3]]
+        return as_kernel(operator, invoke_and_copy)(*arguments[:3], outs)
+
+
 class _NeedsDispatcher(Exception):
     pass
 
@@ -103,7 +115,10 @@ def _shortcut(operator: Any, dispatch: Callable[..., Any]) -> Callable[..., Any]
             try:
                 return kernel(*arguments)
             except _NeedsDispatcher:
-                pass
+                load_missed()
+            # A stored or traced graph calls the operator itself, whatever is tracing that graph now.
+            if operator is not CALL and need_copies(arguments[3]):
+                return as_kernel(operator, invoke_and_copy)(*arguments)
         return dispatch(*arguments, **keywords)
 
     return shortcut
@@ -121,6 +136,10 @@ def _register(operator: Any) -> None:
         LIBRARY.impl(operator, kernel(_through_autograd), "Autograd")
     if operator is not CALL:
         LIBRARY.impl(operator, kernel(_with_negation_resolved), "Negative")
+        if internals.SEES_FUNCTIONALIZATION:
+            torch.library.register_torch_dispatch(
+                operator, internals.FUNCTIONAL_MODE, _when_functionalized, lib=LIBRARY
+            )
     internals.intercept(operator, functools.partial(_shortcut, operator))
 
 

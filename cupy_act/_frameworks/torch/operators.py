@@ -8,7 +8,7 @@ cupy_act::write<N>  fills the caller's buffers, whose names follow the inputs', 
                     of its N results that a call does not have are empty
 cupy_act::snapshot  a copy that the compiler cannot drop
 
-Stored programs also give buffers to `call`, with "out:" before their names. It leaves them as they are.
+`call` takes buffers too, with "out:" before their names. It leaves them as they are, and gives filled copies.
 """
 
 import functools
@@ -17,13 +17,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ..._core.family import family_of
-from ..constants import constant
+from ..constants import constant, is_dynamo
 from ..registry import Arrays, Runner
+from .buffers import need_copies, refuse_overlaps
 
 OUT = "out:"
-_RESULT_COUNTS = (0, 1, 2, 4, 8)
+_RESULT_COUNTS = (0, 1, 2, 4, 8, 16, 32)
 
 LIBRARY = torch.library.Library("cupy_act", "DEF")
 
@@ -71,8 +73,28 @@ def invoke(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     names, count, *new = constant(_packing, call, {"inputs": tuple(arrays), "outs": tuple(outs)})
     if not outs:
         return dict(zip(new, CALL(call, names, list(arrays.values())), strict=True))
+    if need_copies(list(outs.values())):
+        return invoke_and_copy(call, arrays, outs)
     values = WRITES[count](call, names, list(arrays.values()), list(outs.values()))
+    if not is_dynamo():  # the kernel marks only the plain tensors inside a subclass or a wrapper of torch.func
+        increment_version(tuple(outs.values()))
     return {**outs, **dict(zip(new, values if count > 1 else [values], strict=False))}
+
+
+def _result_names(call: str, /, names: str) -> tuple[str, ...]:
+    return names_of(call, names).results
+
+
+def invoke_and_copy(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """`invoke` by the operator that writes nothing. TorchDynamo traces this."""
+    names = constant(_packing, call, {"inputs": tuple(arrays), "outs": tuple(outs)})[0]
+    values = CALL(call, names, [*arrays.values(), *outs.values()])
+    results = dict(zip(constant(_result_names, call, {"names": names}), values, strict=True))
+    if not is_dynamo():
+        refuse_overlaps(call, outs)
+    for name, out in outs.items():
+        out.copy_(results[name])  # it has the buffer's dtype, so nothing is converted
+    return results | outs
 
 
 def as_kernel(operator: Any, run: Runner) -> Callable[..., Any]:

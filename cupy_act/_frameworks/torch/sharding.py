@@ -76,13 +76,16 @@ def _run_on_shards(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
     shards = {n: t.redistribute(mesh, whole[n]).to_local() for n, t in tensors.items() if n not in summed}
     local_outs = {name: shards.pop(name) for name in outs if name not in summed}
+    # These are written where they lie. The compiler would not know what a detached shard views, and would copy it.
+    own = {n for n in local_outs if outs[n].shape == tensors[n].shape and list(outs[n].placements) == whole[n]}
+    local_outs |= {name: outs[name].to_local() for name in own}
     values = invoke(family.replace(unrounded=summed).text, shards, local_outs)
 
     finished = dict(outs)
     for name, spec in results.items():
         shape = axes.shapes.get(name, spec.shape)
-        if name in local_outs and outs[name].shape == shape and list(outs[name].placements) == whole[name]:
-            continue  # its own shard was written
+        if name in own:
+            continue
         strides = spec.strides or dense_strides(shape)
         result: Any = DTensor.from_local(values[name], mesh, partial[name], shape=torch.Size(shape), stride=strides)
         dtype = outs[name].dtype if name in outs else ADAPTER.native_dtype(spec.dtype)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..._core.arrays import CPU
 from ..._core.dtypes import name_of
@@ -11,9 +12,10 @@ from ..._core.family import family_of
 from ..constants import constant, is_dynamo
 from ..foreign import on_host
 from ..host_values import in_plain_bytes
+from ..imports import load_missed
 from ..registry import Arrays
 from . import internals
-from .adapter import ADAPTER
+from .adapter import ADAPTER, has_memory
 from .autograd import CupyActTransformable, differentiate, needs_gradient, training_call
 from .operators import SNAPSHOT, invoke
 
@@ -82,13 +84,22 @@ def as_tensor(call: str, name: str, value: Any, x: Any) -> Tensor:
     return value
 
 
+def _may_be_transformed(arrays: Arrays) -> bool:
+    """By torch.func or forward mode, as far as the public API tells."""
+    if internals.is_in_functionalize():  # which takes no autograd function
+        return False
+    return not all(has_memory(t) and forward_ad.unpack_dual(t).tangent is None for t in arrays.values())
+
+
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    if not is_dynamo():
+        load_missed()
     arrays = {name: as_tensor(call, name, value, arrays["x"]) for name, value in arrays.items()}
     for name, out in outs.items():
         if not isinstance(out, Tensor):
             raise TypeError(constant(_needs_tensor, call, {"name": name, "is_out": True}))
     for_training = needs_gradient(call, arrays, outs)
-    if internals.HAS_AUTOGRAD_KERNELS or outs or is_dynamo():
+    if internals.HAS_AUTOGRAD_KERNELS or outs or is_dynamo() or not _may_be_transformed(arrays):
         return invoke(constant(training_call, call, {}) if for_training else call, arrays, outs)
     # The autograd kernel that `register_autograd` writes knows neither torch.func nor forward mode.
     return differentiate(call, arrays, invoke, run, for_training=for_training, apply=CupyActTransformable.apply)

@@ -1,0 +1,90 @@
+"""Which buffers a tracer can be trusted to write, and what it takes to fill the others by a copy."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.arrays import View
+from ..._core.dtypes import name_of
+from ..._core.family import family_of
+from ..constants import is_dynamo
+from ..overlap import Overlaps
+from ..registry import Arrays
+from . import internals
+from .adapter import has_memory
+
+_STORAGES_APART = 1 << 56
+# Before this release, Inductor counts an input's offset twice when it clones the input to keep its old values.
+_CLONES_AT_AN_OFFSET = torch.__version__ >= "2.13"
+_is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined,unused-ignore]
+
+
+def need_copies(outs: Sequence[Tensor]) -> bool:
+    """Whether what traces the call would drop or refuse a write, or might. TorchDynamo traces this."""
+    if is_dynamo():
+        has_twins = any([a is b for i, a in enumerate(outs) for b in outs[:i]])  # a write refuses them
+        return not (internals.SEES_FUNCTIONALIZATION or has_twins)
+    if _is_jit_tracing():
+        return True  # it sees no write to a tensor in a list
+    if internals.SEES_FUNCTIONALIZATION:
+        return internals.is_in_functionalize()
+    return not all(map(has_memory, outs))
+
+
+def is_found_again(out: Tensor) -> bool:
+    """Whether the compiler hands the operator the right memory.
+
+    It rebuilds a view from its base by the offset in the storage. That goes wrong if the base has an offset too, now
+    or when the graph is run again. Only all of a base, and a plain slice of one that starts its storage, are rebuilt
+    relative to the base.
+    """
+    from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+    from torch.fx.experimental.symbolic_shapes import sym_eq
+
+    base = internals.base_in_graph(out)
+    if base is None or not (_CLONES_AT_AN_OFFSET or known(base.storage_offset() == 0)):
+        return False
+    if base is out:
+        return True
+    if base.dtype != out.dtype or base.ndim != out.ndim or not known(sym_eq(base.stride(), out.stride())):
+        return False
+    offset = out.storage_offset()
+    cut = [axis for axis in range(out.ndim) if not known(out.shape[axis] == base.shape[axis])]
+    if not cut:
+        return known(offset == base.storage_offset())
+    axis, step = cut[0], out.stride(cut[0])
+    return (
+        len(cut) == 1
+        and known(base.storage_offset() == 0)
+        and known(step > 0)
+        and known(offset % step == 0)
+        and known(offset // step + out.shape[axis] <= base.shape[axis])
+    )
+
+
+def _example(size: Any) -> int | None:
+    return internals.example_of(size) if isinstance(size, torch.SymInt) else operator.index(size)
+
+
+def _storage(tensor: Tensor) -> Hashable:
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:  # torch.func hides it
+        return id(tensor)
+
+
+def refuse_overlaps(call: str, outs: Arrays) -> None:
+    """The eager call's check, which copies would pass. Sizes that may change are taken from the traced example."""
+    storages: dict[Hashable, int] = {}
+    views, addresses = [], []
+    for name, out in outs.items():
+        numbers: list[Any] = [_example(number) for number in (out.storage_offset(), *out.shape, *out.stride())]
+        if None not in numbers:
+            shape, strides = numbers[1 : 1 + out.ndim], [out.itemsize * step for step in numbers[1 + out.ndim :]]
+            views.append(View(name, tuple(shape), name_of(out.dtype), tuple(strides)))
+            start = storages.setdefault(_storage(out), len(storages) * _STORAGES_APART)
+            addresses.append(start + out.itemsize * numbers[0])
+    Overlaps(family_of(call), views, 0).spoiled_inputs(addresses)
