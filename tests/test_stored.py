@@ -123,3 +123,19 @@ def test_exported_program_in_a_new_process(imports):
     """
     printed = [float(word) for word in processes.finish(processes.start(imports, code)).split()]
     assert printed == pytest.approx([1.46212, 99.9955, 1.85534, 0.73106, 99.9955], rel=1e-5)
+
+
+def test_exported_program_with_buffers():
+    """Of x, a weight, a history and a pool, it returns the convolution of x, and moves the history on.
+
+    It also writes silu of that into pool[1:3]. So it holds `write1` and `write0`.
+    """
+    program = torch.export.load(STORED / "program_with_buffers.pt2")
+    assert {"cupy_act.write0.default", "cupy_act.write1.default"} <= {str(node.target) for node in program.graph.nodes}
+    for module in (program.module(), program.run_decompositions().module()):
+        x, weight, history, pool = ramp(2, 1, 4), ramp(4, 3), ramp(2, 2, 4), torch.zeros(6, 1, 4, dtype=torch.float64)
+        window = torch.cat([history, x], 1)
+        expected = torch.einsum("btc,ct->bc", window, weight)[:, None]
+        torch.testing.assert_close(module(x, weight, history, pool[2:]), expected)
+        assert torch.equal(history, window[:, 1:])
+        torch.testing.assert_close(pool, F.pad(F.silu(expected), (0, 0, 0, 0, 3, 1)))
