@@ -32,18 +32,3 @@ def name_of(dtype: Any) -> str:
 def math_dtype(dtype: str) -> str:
     """What arithmetic on an x of this dtype is done in. NumPy's integers stand for float64."""
     return "float64" if dtype == "float64" or dtype in INTEGERS else "float32"
-
-
-def rounded_once(values: Array, dtype: np.dtype[Any]) -> Array:
-    """`values`, such that NumPy's cast to `dtype` is their only rounding: ml_dtypes casts float64 through float32."""
-    if values.dtype != np.float64 or (dtype.kind == "f" and dtype.itemsize > 1):
-        return values
-    nearest = values.astype(np.float32)
-    to_odd = (nearest.view(np.uint32) - (np.abs(nearest) > np.abs(values))) | np.uint32(1)
-    return np.where((nearest == values) | np.isnan(values), nearest, to_odd.view(np.float32))
-
-
-def to_float8(values: Array, dtype: str) -> Array:
-    """Rounds to nearest even and saturates, where ml_dtypes would overflow to NaN or infinity."""
-    largest = float(ml_dtypes.finfo(NUMPY[dtype]).max)
-    return rounded_once(np.clip(values, -largest, largest), NUMPY[dtype]).astype(NUMPY[dtype])

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from .arrays import Shape, Spec, Specs, Views, differ
 from .dtypes import FLOATS, Array
 from .plan import Plan, Target
+from .portable import Work
 
 FORMAT = 1
 
@@ -58,8 +59,8 @@ class Family(ABC):
         """`views` has inputs and results. The padding rows of the results in `kept` must not be written."""
 
     @abstractmethod
-    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        """Fill the results with NumPy. Counts have not always been checked."""
+    def compute(self, work: Work) -> None:
+        """The portable code: make the results with `work`'s array operations. Counts have not always been checked."""
 
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
         """The keys of `outputs`, from the inputs' names alone."""

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T", bound=type)
 
+PARAMETER = "parameter "  # before its name, for a parameter that is an array: no other input can then have that name
+
 CONTAINERS: list[type] = []  # dataclasses of arrays, and of fields whose metadata says "static"
 STATIC_TYPES: dict[str, type] = {}  # the frozen dataclasses that those fields hold, by name
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .._core.arrays import VECTOR_BYTES, Shape, View, round_up
-from .._core.catalogue import Function
+from .._core.functions import Function
 from .._core.plan import ROWS, Kernel, Parts
 
 C_TYPES = {

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from .._core.catalogue import Function
+from .._core.functions import Function
 from .._core.plan import Kernel
 
 COMPILE_OPTIONS = ("--std=c++17",)

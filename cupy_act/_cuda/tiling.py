@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._core.arrays import VECTOR_BYTES, Shape, View, ceil_div, next_power_of_two, round_up
-from .._core.catalogue import Function
+from .._core.functions import Function
 from .._core.plan import Launch, Target
 from . import fields
 from .fields import Field

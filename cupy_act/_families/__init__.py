@@ -1,4 +1,4 @@
-"""The families of kernels: checks, CUDA plans and NumPy code. Importing one registers it."""
+"""The families of kernels: checks, CUDA plans and portable code. Importing one registers it."""
 
 from . import activation, conv, decay, norm, quantize
 

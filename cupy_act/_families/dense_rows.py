@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from .._core.arrays import VECTOR_BYTES, View, Views
-from .._core.catalogue import Function
 from .._core.dtypes import ITEMSIZE, math_dtype
+from .._core.functions import Function
 from .._core.plan import Launch, Plan, Target
 from .._cuda import fields, tiling
 from .._cuda.fields import C_TYPES, Field

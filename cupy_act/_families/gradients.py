@@ -38,8 +38,11 @@ class Backward(Differentiable):
     wrt: tuple[str, ...] | None = None
     return_output: bool = False
 
+    def with_gradients(self, inputs: Collection[str]) -> list[str]:
+        return [name for name in self.differentiable if name in inputs]
+
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
-        wanted = [name for name in self.differentiable if name in inputs and (self.wrt is None or name in self.wrt)]
+        wanted = [name for name in self.with_gradients(inputs) if self.wrt is None or name in self.wrt]
         return tuple(f"d{name}" for name in wanted) + ("y",) * self.return_output
 
     @classmethod
@@ -52,7 +55,7 @@ class Backward(Differentiable):
         y = self.y_spec(inputs)
         self.require_dtype("dy", inputs["dy"], *FLOATS)
         self.require_shape("dy", inputs["dy"], y.shape)
-        present = [name for name in self.differentiable if name in inputs]
+        present = self.with_gradients(inputs)
         for name in self.wrt or ():
             if name not in present:
                 raise ValueError(

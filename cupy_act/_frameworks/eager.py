@@ -1,13 +1,15 @@
 """Runs a call at once, on arrays that have memory: the one way to a launch from NumPy, CuPy and PyTorch."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .._core.arrays import VECTOR_BYTES
-from .._core.dtypes import Array
 from .._core.family import Family, family_of
 from .._core.plan import WORKSPACE
+from .._core.portable import NUMPY_NAMESPACE, InBlocks, Namespace
 from .adapter import Adapter
 from .foreign import run_mixed
 from .programs import CountsOnHost, Programs
@@ -50,12 +52,15 @@ class Eager(Adapter):
         return results
 
     def _compute(self, family: Family, arrays: Arrays, outs: Arrays, results: Arrays) -> None:
-        on_host = {name: self.to_numpy(array) for name, array in (arrays | results).items()}
+        inputs = {name: self.spec(array) for name, array in arrays.items()}
         for name in family.counts.intersection(arrays):
-            family.check_counts(name, on_host[name], {name: self.spec(array) for name, array in arrays.items()})
-        compute_on_host(family, on_host, family.kept(outs))
+            family.check_counts(name, self.to_numpy(arrays[name]), inputs)
+        specs = family.results(inputs, {name: self.spec(out) for name, out in outs.items()})
+        with self.computing(arrays | results) as (xp, plain):
+            family.compute(InBlocks(xp, plain, inputs, specs, outs.keys(), family.kept(outs)))
 
-
-def compute_on_host(family: Family, arrays: dict[str, Array], kept: frozenset[str]) -> None:
-    with np.errstate(all="ignore"):  # NaN and overflow are results, as on the GPU
-        family.compute(arrays, kept)
+    @contextlib.contextmanager
+    def computing(self, arrays: Arrays) -> Iterator[tuple[Namespace, Arrays]]:
+        """The operations that run a call on the CPU, and the arrays as they take them."""
+        with np.errstate(all="ignore"):  # NaN and overflow are results, as on the GPU
+            yield NUMPY_NAMESPACE, {name: self.to_numpy(array) for name, array in arrays.items()}

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._core.functions import function_of
+from .._families.activation import ActivationBackward
+from .._frameworks import run
 from .recipe import Recipe
 
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: r"\cdot", ast.BitAnd: r"\land", ast.BitOr: r"\lor"}
@@ -81,11 +83,13 @@ def plot(recipe: Recipe, low: float, high: float, axes: Any) -> Any:
         except ImportError as error:
             raise ImportError(f"{recipe.name}: plot needs matplotlib: pip install matplotlib") from error
         axes = pyplot.subplots(figsize=(4.5, 3))[1]
-    function, x = function_of(recipe.function), np.linspace(low, high, 801)
-    with np.errstate(all="ignore"):
-        value, slope = function.curve(x, *(recipe.parameters[name] for name in function.parameters))
-    axes.plot(x, value, label="f")
-    axes.plot(x, slope, label="f'", linestyle="--")
+    x = np.linspace(low, high, 801)
+    fields = {key: recipe.formula({})[key] for key in ("name", "function", "parameters")}
+    takes_up = function_of(recipe.function).takes_up
+    arrays = {"x": x, "dy": np.ones_like(x), **({"up": np.ones_like(x)} if takes_up else {})}
+    lines = run(ActivationBackward(**fields, gated=takes_up, wrt=("x",), return_output=True).text, arrays, {})
+    axes.plot(x, lines["y"], label="f(x, 1)" if takes_up else "f")
+    axes.plot(x, lines["dx"], label="f'", linestyle="--")
     axes.set_title(recipe.name, parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend()

@@ -1,15 +1,28 @@
-"""Functions that users define: from one traced expression to a value and a slope, in CUDA and in NumPy."""
+"""A function as a graph of operations, from which its derivatives, its CUDA functor and its display are made."""
 
-from ..catalogue import Function
-from .calculus import value_and_slope
+import functools
+
+from ..catalogue import CATALOGUE
+from .calculus import Derivatives, differentiate
 from .cuda import FUNCTOR, functor_source
-from .evaluate import numpy_curve
-from .graph import Graph
+from .graph import UP, Graph, Node, X
+from .parsing import parse
 from .printing import formula_text
 
+__all__ = ["FUNCTOR", "UP", "X", "derivatives", "formula_text", "functor_source", "written"]
 
-def defined_function(text: str) -> Function:
-    written, parameters = Graph.from_text(text)
-    graph, value, slope = value_and_slope(written)
-    cuda = functor_source(graph, value, slope, len(parameters))
-    return Function(formula_text(written, parameters), numpy_curve(graph, value, slope), FUNCTOR, cuda, parameters)
+
+def written(key: str) -> tuple[Graph, tuple[str, ...]]:
+    """The function as its author wrote it, with the result last, and the names of its parameters."""
+    if key not in CATALOGUE:
+        return Graph.from_text(key)
+    graph, (formula, parameters) = Graph(), CATALOGUE[key]
+    names = {name: graph.add("parameter", position) for position, name in enumerate(parameters)}
+    parse(graph, formula, {**names, "x": graph.add(*X)})
+    return graph, tuple(parameters)
+
+
+@functools.lru_cache(maxsize=256)
+def derivatives(key: str, leaves: tuple[Node, ...]) -> Derivatives:
+    """The function's value, and its slope by each leaf: X, UP or ("parameter", position)."""
+    return differentiate(written(key)[0], leaves)

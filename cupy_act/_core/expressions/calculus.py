@@ -5,28 +5,17 @@ is never multiplied into anything.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from .graph import COMPARISONS, CONDITIONS, LEAVES, Graph
+from .graph import COMPARISONS, CONDITIONS, LEAVES, UP, Graph, Node, X
 
 _LARGEST_UNROLLED_POWER = 16
 _SATURATING = ("exp", "expm1", "tanh", "erf", "sigmoid", "softplus", "normal_cdf")  # their slope underflows to 0
 
 
 class _Builder(Graph):
-    """A graph that simplifies what is added. An operand is a node's number, or a float for a constant."""
-
-    def __call__(self, kind: str, *given: int | float) -> int:
-        operands = [self.add("constant", o) if isinstance(o, float) else o for o in given]
-        rule: Callable[..., int | None] | None = getattr(self, f"_{kind}", None)
-        simpler = rule(*operands) if rule else None
-        return self.add(kind, *operands) if simpler is None else simpler
-
-    def value(self, number: int) -> float | None:
-        return self.nodes[number][1] if self.nodes[number][0] == "constant" else None
-
-    def inside(self, number: int, kind: str) -> int | None:
-        return self.nodes[number][1] if self.nodes[number][0] == kind else None
+    """A graph that simplifies what is added."""
 
     def _one_plus(self, number: int) -> int | None:
         """z, if the node is 1 + z."""
@@ -70,6 +59,12 @@ class _Builder(Graph):
     def _log1p(self, a: int) -> int | None:
         return None if (z := self.inside(a, "exp")) is None else self("softplus", z)
 
+    def _sqrt(self, a: int) -> int | None:
+        if (z := self.inside(a, "softplus")) is None:
+            return None
+        # Softplus underflows long before its root does.
+        return self("where", self("lt", z, -40.0), self("exp", self("mul", 0.5, z)), self.add("sqrt", a))
+
     def _where(self, condition: int, a: int, b: int) -> int | None:
         return a if a == b else None
 
@@ -88,8 +83,8 @@ class _Builder(Graph):
 
 
 class _Derivative:
-    def __init__(self, graph: _Builder, result: int) -> None:
-        self.g, self.zero = graph, graph.add("constant", 0.0)
+    def __init__(self, graph: _Builder, result: int, leaf: Node) -> None:
+        self.g, self.leaf, self.zero = graph, leaf, graph.add("constant", 0.0)
         self.slopes: dict[int, int] = {}
         self._can_be_off: list[bool] = []
         for number in graph.needed_for([result]):
@@ -121,7 +116,7 @@ class _Derivative:
     def _of(self, y: int) -> int:
         g, (kind, *operands) = self.g, self.g.nodes[y]
         if kind in LEAVES or kind in CONDITIONS:
-            return g.add("constant", 1.0) if kind == "x" else self.zero
+            return g.add("constant", 1.0) if g.nodes[y] == self.leaf else self.zero
         slopes = [self.slopes[operand] for operand in operands]
         if all(slope == self.zero for slope in slopes):
             return self.zero
@@ -142,7 +137,7 @@ class _Derivative:
         return self._times(factor, da)
 
     def _varies(self, number: int) -> bool:
-        return any(self.g.nodes[n][0] == "x" for n in self.g.needed_for([number]))
+        return any(self.g.nodes[n] in (X, UP) for n in self.g.needed_for([number]))
 
     def _of_binary(self, kind: str, y: int, a: int, b: int, da: int, db: int) -> int:
         g = self.g
@@ -178,8 +173,8 @@ class _Derivative:
         return rules[kind]() if kind in rules else g(f"{kind}_slope", a)
 
 
-def _passing_nan(g: _Builder, result: int) -> int:
-    """`result`, but NaN where x is, even if a `where` would hide that."""
+def _passing_nan(g: _Builder, result: int, leaf: Node) -> int:
+    """`result`, but NaN where the leaf is, even if a `where` would hide that."""
     is_nan: dict[int, bool] = {}  # for a comparison: whether it compares a NaN
     needed = g.needed_for([result])
     for number in needed:
@@ -189,14 +184,21 @@ def _passing_nan(g: _Builder, result: int) -> int:
             is_decided = test in COMPARISONS and is_nan[operands[0]]
             is_nan[number] = (taken if test == "ne" else other) if is_decided else taken and other
         else:
-            is_nan[number] = kind == "x" or (kind != "pow" and any(is_nan[operand] for operand in operands))
-    x = g.add("x")
-    return result if is_nan[result] or x not in needed else g("where", g("ne", x, x), x, result)
+            is_nan[number] = g.nodes[number] == leaf or (kind != "pow" and any(is_nan[operand] for operand in operands))
+    a = g.add(*leaf)
+    return result if is_nan[result] or a not in needed else g("where", g("ne", a, a), a, result)
 
 
-def value_and_slope(written: Graph) -> tuple[Graph, int, int]:
+class Derivatives(NamedTuple):
+    graph: Graph
+    value: int
+    slopes: tuple[int, ...]
+
+
+def differentiate(written: Graph, leaves: Sequence[Node]) -> Derivatives:
+    """The last node's value, and its slope by each leaf."""
     g = _Builder()
-    new: list[int] = []
-    for kind, *rest in written.nodes:
-        new.append(g.add(kind, *rest) if kind in LEAVES else g(kind, *(new[operand] for operand in rest)))
-    return g, _passing_nan(g, new[-1]), _passing_nan(g, _Derivative(g, new[-1]).slopes[new[-1]])
+    (value,) = g.include(written, [len(written.nodes) - 1])
+    results = [value, *(_Derivative(g, value, leaf).slopes[value] for leaf in leaves)]
+    value, *slopes = [_passing_nan(g, _passing_nan(g, result, X), UP) for result in results]
+    return Derivatives(g, value, tuple(slopes))

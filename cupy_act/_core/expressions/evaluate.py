@@ -1,63 +1,116 @@
-"""An expression in NumPy."""
+"""An expression in a framework's own operations."""
 
-import math
-import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import catalogue
-from ..dtypes import Array
-from .graph import COMPARISONS, Graph
+from ..portable import Block
+from . import derivatives
+from .graph import CONDITIONS, UP, Graph, Node, X
+from .lowering import lower
 
 
-def _special(name: str) -> Callable[[Array], Array]:
-    def call(a: Array) -> Array:
-        import scipy.special  # slow to import, and only the CPU needs it
+class Terms(NamedTuple):
+    """What to evaluate. The graph's inputs are the nodes ("parameter", name)."""
 
-        return getattr(scipy.special, name)(a)
-
-    return call
-
-
-_NUMPY: dict[str, Callable[..., Any]] = {
-    **{kind: getattr(operator, kind) for kind in ("add", "sub", "mul", "neg", *COMPARISONS)},
-    **{kind: getattr(np, kind) for kind in ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "abs")},
-    **{kind: getattr(np, kind) for kind in ("minimum", "maximum", "where")},
-    **{kind: getattr(np, f"logical_{kind}") for kind in ("and", "or", "not")},
-    "div": np.divide,
-    "pow": np.power,
-    "erf": _special("erf"),
-    "normal_cdf": _special("ndtr"),
-    "relu": lambda a: np.maximum(a, 0),
-    "sigmoid": lambda a: next(catalogue.sigmoid(a)),
-    "softplus": lambda a: next(catalogue.softplus(a)),
-    "sigmoid_slope": lambda a: [*catalogue.sigmoid(a)][1],
-    "tanh_slope": lambda a: [*catalogue.tanh(a)][1],
-    "normal_cdf_slope": lambda a: np.exp(-0.5 * a * a) / math.sqrt(2 * math.pi),
-}
+    graph: Graph
+    roots: Mapping[str, int]
+    full: Collection[str]  # the inputs that have the shape of the results; the others broadcast against them
 
 
-def numpy_curve(graph: Graph, value: int, slope: int) -> catalogue.Curve:
-    for_value = graph.needed_for([value])
-    for_slope = sorted(set(graph.needed_for([slope])).difference(for_value))
-    last_use = {operand: number for number in for_value + for_slope for operand in graph.operands(number)}
-    last_use |= {value: -1, slope: -1}
+class _Step(NamedTuple):
+    number: int
+    kind: str
+    operands: Node
+    register: int | None  # which temporary it may overwrite
+    result: str | None
 
-    def curve(a: Array, *parameters: float) -> Iterator[Array]:
-        known: dict[int, Any] = {}
-        for steps, result in ((for_value, value), (for_slope, slope)):
-            for number in steps:
-                kind, *rest = graph.nodes[number]
-                if kind in _NUMPY:
-                    known[number] = _NUMPY[kind](*(known[operand] for operand in rest))
-                    for spent in {operand for operand in rest if last_use[operand] == number}:
-                        del known[spent]
-                else:
-                    known[number] = (
-                        a if kind == "x" else a.dtype.type(rest[0] if kind == "constant" else parameters[rest[0]])
-                    )
-            yield np.broadcast_to(known[result], a.shape)
 
-    return curve
+class _Program:
+    def __init__(self, terms: Terms, style: str, math: str) -> None:
+        graph, roots = lower(terms.graph, list(terms.roots.values()), style, math)
+        is_full: dict[int, bool] = {}
+        for number in graph.needed_for(roots):
+            kind, *rest = graph.nodes[number]
+            is_full[number] = (
+                rest[0] in terms.full if kind == "parameter" else any(map(is_full.get, graph.operands(number)))
+            )
+        # A result is never an input itself, which storing another result could overwrite.
+        ones = [root if graph.operands(root) else graph.add("mul", root, graph.add("constant", 1.0)) for root in roots]
+        is_full |= {new: is_full[old] for old, new in zip(roots, ones, strict=True)}
+        self.roots = dict(zip(terms.roots, ones, strict=True))
+        self.partial = [name for name, root in self.roots.items() if not is_full[root]]
+        order = graph.needed_for(ones)
+        self.inputs = {n: graph.nodes[n][1] for n in order if graph.nodes[n][0] == "parameter"}
+        with np.errstate(over="ignore"):
+            self.constants = {n: float(np.dtype(math).type(v)) for n in order if (v := graph.value(n)) is not None}
+
+        last_use = {operand: number for number in order for operand in graph.operands(number)}
+        result_of = {root: name for name, root in reversed(self.roots.items()) if is_full[root]}
+        registers: dict[int, int] = {}
+        free: dict[bool, list[int]] = {False: [], True: []}  # of numbers, and of conditions
+        self.steps: list[_Step] = []
+        for number in filter(graph.operands, order):
+            kind, operands = graph.nodes[number][0], graph.operands(number)
+            for spent in dict.fromkeys(operands):
+                if last_use[spent] == number and spent in registers and spent not in result_of:
+                    free[graph.nodes[spent][0] in CONDITIONS].append(registers[spent])
+            if is_full[number]:
+                spare = free[kind in CONDITIONS]
+                registers[number] = spare.pop() if spare else number
+            self.steps.append(_Step(number, kind, operands, registers.get(number), result_of.get(number)))
+
+    def run(self, block: Block, inputs: Mapping[str, Any], shape: Any, into: Mapping[str, Any]) -> dict[str, Any]:
+        xp, scratch = block.xp, {} if block.scratch is None else block.scratch
+        if self not in scratch:
+            constants = {number: xp.full((), value, block.math) for number, value in self.constants.items()}
+            scratch[self] = constants, [xp.primitive(step.kind) for step in self.steps]
+        constants, primitives = scratch[self]
+        values = constants | {number: inputs[name] for number, name in self.inputs.items()}
+        registers = scratch.setdefault((self, shape), {}) if xp.in_blocks else None
+        for primitive, (number, _, operands, register, result) in zip(primitives, self.steps, strict=True):
+            arguments = [values[operand] for operand in operands]
+            if registers is None or register is None:
+                values[number] = primitive(*arguments)
+            elif result in into:
+                values[number] = primitive(*arguments, out=into[result])
+            else:
+                values[number] = registers[register] = primitive(*arguments, out=registers.get(register))
+        results = {name: values[root] for name, root in self.roots.items()}
+        return results | {name: xp.broadcast_to(results[name], shape) for name in self.partial}
+
+
+@functools.lru_cache(maxsize=512)
+def _program(style: str, math: str, build: Callable[..., Terms], *arguments: Hashable) -> _Program:
+    return _Program(build(*arguments), style, math)
+
+
+def evaluate(block: Block, build: Callable[..., Terms], *arguments: Hashable) -> dict[str, Any]:
+    """`build(*arguments)`, which is cached, on the block's inputs. The results last until the next block."""
+    program = _program(block.xp.style, block.math, build, *arguments)
+    inputs = {name: block[name] for name in program.inputs.values()}
+    return program.run(block, inputs, block.live_shape, block.into)
+
+
+def apply(
+    graph: Graph, function: str, operands: Sequence[int], parameters: Sequence[int | float], by: Sequence[Node]
+) -> list[int]:
+    """Adds a function of x, or of x and up, to a graph. Gives its value, and its slope by each leaf in `by`."""
+    numbers = [graph.add("constant", p) if isinstance(p, float) else p for p in parameters]
+    leaves = dict(zip((X, UP), operands, strict=False)) | {("parameter", i): number for i, number in enumerate(numbers)}
+    source, value, slopes = derivatives(function, tuple(by))
+    return graph.include(source, [value, *slopes], leaves)
+
+
+def _curve(function: str, parameters: tuple[float, ...], wanted: tuple[str, ...]) -> Terms:
+    graph = Graph()
+    value, slope = apply(graph, function, [graph.add("parameter", "x")], [float(p) for p in parameters], [X])
+    return Terms(graph, {name: {"value": value, "slope": slope}[name] for name in wanted}, {"x"})
+
+
+def curve(block: Block, function: str, parameters: tuple[float, ...], x: Any, *wanted: str) -> dict[str, Any]:
+    """A function's "value" or "slope" at x, or both."""
+    program = _program(block.xp.style, block.math, _curve, function, parameters, wanted)
+    return program.run(block, {"x": x}, tuple(x.shape), {})

@@ -5,13 +5,14 @@ The text of a graph is stored in pickles and exported programs: operations may b
 
 import json
 import keyword
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 MAX_OPERATIONS = 500
 LARGEST_CONSTANT = 3.4028234663852886e38
 
-LEAVES = ("x", "parameter", "constant")  # the last two hold a position and a value, where others hold operands
+LEAVES = ("x", "up", "parameter", "constant")  # the last two hold a position and a value, where others hold operands
+X, UP = ("x",), ("up",)
 FUNCTIONS = ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf", "sigmoid", "softplus", "relu", "abs")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 CONDITIONS = (*COMPARISONS, "and", "or", "not")
@@ -43,6 +44,35 @@ class Graph:
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
         return self._numbers[node]
+
+    def __call__(self, kind: str, *given: int | float) -> int:
+        """Adds an operation. An operand is a node's number, or a float for a constant.
+
+        A subclass simplifies by methods named `_<kind>`, which give another node, or None to leave it.
+        """
+        operands = [self.add("constant", o) if isinstance(o, float) else o for o in given]
+        rule: Callable[..., int | None] | None = getattr(self, f"_{kind}", None)
+        simpler = rule(*operands) if rule else None
+        return self.add(kind, *operands) if simpler is None else simpler
+
+    def include(self, other: "Graph", roots: Sequence[int], leaves: Mapping[Node, int] = {}) -> list[int]:
+        """Adds what `other` needs for its `roots`, with these nodes in place of its leaves, and gives the new roots."""
+        new: dict[int, int] = {}
+        for number in other.needed_for(roots):
+            if (node := other.nodes[number])[0] in LEAVES:
+                new[number] = leaves[node] if node in leaves else self.add(*node)
+            else:
+                new[number] = self(node[0], *(new[operand] for operand in node[1:]))
+        return [new[root] for root in roots]
+
+    def has(self, node: Node) -> bool:
+        return node in self._numbers
+
+    def value(self, number: int) -> float | None:
+        return self.nodes[number][1] if self.nodes[number][0] == "constant" else None
+
+    def inside(self, number: int, kind: str) -> int | None:
+        return self.nodes[number][1] if self.nodes[number][0] == kind else None
 
     def operands(self, number: int) -> Node:
         kind, *rest = self.nodes[number]
@@ -86,7 +116,7 @@ class Graph:
         if kind == "constant":
             return len(rest) == 1 and type(rest[0]) is float and abs(rest[0]) <= LARGEST_CONSTANT
         end = parameters if kind == "parameter" else len(self.nodes)
-        if len(rest) != {"x": 0, "parameter": 1, **_ARITY}.get(kind):
+        if len(rest) != {"x": 0, "up": 0, "parameter": 1, **_ARITY}.get(kind):
             return False
         if not all(type(operand) is int and 0 <= operand < end for operand in rest):
             return False

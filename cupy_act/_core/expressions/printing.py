@@ -13,11 +13,12 @@ _BINARY: dict[str, Any] = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "div
 _BINARY |= {"and": ast.BitAnd, "or": ast.BitOr}
 _UNARY: dict[str, Any] = {"neg": ast.USub, "not": ast.Invert}
 _COMPARE: dict[str, Any] = {"lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE, "eq": ast.Eq, "ne": ast.NotEq}
+SYNTAX = _BINARY | _UNARY | _COMPARE
 
 
 def _leaf(kind: str, rest: list[Any], parameters: Sequence[str]) -> ast.expr:
     if kind != "constant":
-        return ast.Name(parameters[rest[0]] if rest else "x")
+        return ast.Name(parameters[rest[0]] if rest else kind)
     size = abs(rest[0])
     constant = ast.Constant(int(size) if size.is_integer() and size < 1e9 else size)
     return ast.UnaryOp(ast.USub(), constant) if rest[0] < 0 else constant

@@ -1,14 +1,15 @@
 """The forward and the backward call of an activation."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from ..._core.arrays import Spec, Specs, Views
-from ..._core.dtypes import FLOATS, NUMPY, Array, name_of
+from ..._core.dtypes import FLOATS
 from ..._core.family import Family
 from ..._core.plan import Plan, Target
+from ..._core.portable import Work
 from ..gradients import Backward, Forward
-from . import host, plan
+from . import plan, portable
 from .formula import SAVED_DTYPE, Formula
 
 
@@ -28,8 +29,8 @@ class ActivationForward(Formula, Forward):
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.forward(self, views, kept, target)
 
-    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        host.forward(self, arrays, kept)
+    def compute(self, work: Work) -> None:
+        portable.activation(self, work)
 
     def for_training(self) -> Family:
         return self.replace(saves=self.save_input is not None)
@@ -42,6 +43,9 @@ class ActivationForward(Formula, Forward):
 class ActivationBackward(Formula, Backward):
     kind = "activation_backward"
     differentiable = ("x", "up", "bias", "up_bias", "row_scale")
+
+    def with_gradients(self, inputs: Collection[str]) -> list[str]:
+        return [*super().with_gradients(inputs), *(name for name in self.parameter_inputs if name in inputs)]
 
     def takes_integers(self, name: str, dtype: str) -> bool:
         return super().takes_integers(name, dtype) or (name in ("x", "up") and self._is_code(dtype))
@@ -62,10 +66,8 @@ class ActivationBackward(Formula, Backward):
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.backward(self._for(views["x"].dtype, views["dy"].dtype), views, kept, target)
 
-    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        saved = [name for name in arrays.keys() & {"x", "up"} if self._is_code(name_of(arrays[name].dtype))]
-        codes = {name: arrays[name].view(NUMPY[SAVED_DTYPE]) for name in saved}
-        host.backward(self._for(name_of(arrays["x"].dtype), name_of(arrays["dy"].dtype)), {**arrays, **codes}, kept)
+    def compute(self, work: Work) -> None:
+        portable.activation(self, work)
 
     def _for(self, x_dtype: str, dy_dtype: str) -> "ActivationBackward":
         """FP8 codes of unknown origin stand for values of dy's dtype, in the arithmetic too."""

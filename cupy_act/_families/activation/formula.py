@@ -8,6 +8,8 @@ import numpy as np
 from ..._core.arrays import Shape, Spec, Specs, surely
 from ..._core.dtypes import COUNTS, FLOATS, INTEGERS, Array
 from ..._core.family import Axes, Family, Labels
+from ..._core.functions import function_of
+from ..._core.results import PARAMETER
 
 MAX_EXPERTS = 1 << 16
 SAVED_DTYPE = "float8_e4m3fn"
@@ -33,6 +35,12 @@ class Formula(Family):
     save_input: str | None = None
     x_dtype: str | None = None  # what an x that was saved as FP8 used to be
 
+    @property
+    def parameter_inputs(self) -> tuple[str, ...]:
+        """The names of the arrays that may stand in for `parameters`, in order, and last for `up_cap`."""
+        names = function_of(self.function).parameters
+        return tuple([PARAMETER + name for name in (*names, *(("up_cap",) if self.function == "situ" else ()))])
+
     def y_spec(self, inputs: Specs) -> Spec:
         x = inputs["x"]
         self.require_dtype("x", x, *FLOATS)
@@ -40,6 +48,7 @@ class Formula(Family):
         self._check_per_row(x.shape[:-1], inputs)
         self._check_counts_shape(x, inputs)
         self._check_biases(x, inputs)
+        self._check_parameters(x, shape, inputs)
         return Spec(shape, self.out_dtype or x.dtype)
 
     def _check_layout(self, x: Spec, inputs: Specs) -> Shape:
@@ -88,17 +97,26 @@ class Formula(Family):
             self.require_dtype("row_counts", inputs["row_counts"], *COUNTS)
             self.require_shape("row_counts", inputs["row_counts"], x.shape[:-2], x.shape[:-2] or (1,))
 
+    def _experts(self, x: Spec, inputs: Specs) -> Shape:
+        """The number of experts, or nothing if the rows belong to none."""
+        return inputs["group_sizes"].shape if "group_sizes" in inputs else x.shape[:1] if len(x.shape) == 3 else ()
+
     def _check_biases(self, x: Spec, inputs: Specs) -> None:
-        shared = x.shape[-1:]
-        allowed = [shared]
-        if "group_sizes" in inputs:
-            allowed.append((inputs["group_sizes"].shape[0], *(shared or (1,))))
-        elif len(x.shape) == 3:
-            allowed.append((x.shape[0], *shared))
+        allowed = [x.shape[-1:], *((experts, *(x.shape[-1:] or (1,))) for experts in self._experts(x, inputs))]
         for name in ("bias", "up_bias"):
             if name in inputs:
                 self.require_dtype(name, inputs[name], *FLOATS)
                 self.require_shape(name, inputs[name], *allowed)
+
+    def _check_parameters(self, x: Spec, y: Shape, inputs: Specs) -> None:
+        shared = [(1,), y[-1:] or (1,)]
+        per_expert = [(experts, *shape) for experts in self._experts(x, inputs) for shape in shared]
+        for name in inputs:
+            if name.startswith(PARAMETER):
+                if name not in self.parameter_inputs:
+                    raise TypeError(f"{self.name}: this op has no {name}")
+                self.require_dtype(name, inputs[name], *FLOATS)
+                self.require_shape(name, inputs[name], (), *shared, *per_expert)
 
     def check_counts(self, name: str, values: Array, inputs: Specs) -> None:
         shape = inputs["x"].shape
@@ -128,12 +146,18 @@ class Formula(Family):
             per_expert = len(inputs[name].shape) == 2
             labels[name] = (None if is_grouped else "r0", *(column or (None,))) if per_expert else column
             per_slab |= per_expert
+        parameters = inputs.keys() & self.parameter_inputs
+        for name in parameters:
+            shape = inputs[name].shape
+            along = (None,) if not shape or surely(shape[-1] == 1) else column
+            labels[name] = (None if is_grouped else "r0", *along)[2 - len(shape) :]
+            per_slab |= len(shape) == 2
         whole: Labels = ()
         if is_grouped:
             labels["group_sizes"], whole = (None,), rows
         if "row_counts" in inputs:
             labels["row_counts"], shapes["row_counts"], whole = rows[:-1], x[:-2], rows[-1:]
-        batched = labels.keys() - {"bias", "up_bias"} if x and not (is_grouped or per_slab) else set()
+        batched = labels.keys() - {"bias", "up_bias", *parameters} if x and not (is_grouped or per_slab) else set()
         if rows and labels.get("row_scale") == ():
             batched.discard("row_scale")
         return Axes(labels, frozenset(filter(None, whole)), shapes, frozenset(batched))

@@ -1,14 +1,14 @@
 """The forward and the backward call of the convolution."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from ..._core.arrays import Spec, Specs, Views
-from ..._core.dtypes import Array
 from ..._core.family import Family
 from ..._core.plan import Plan, Target
+from ..._core.portable import Work
 from ..gradients import Backward, Forward
-from . import host, plan
+from . import plan, portable
 from .formula import Conv
 
 
@@ -16,8 +16,8 @@ class _Kernels(Conv):
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.convolution(self, views, target)
 
-    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        host.convolution(self, arrays)
+    def compute(self, work: Work) -> None:
+        portable.convolution(self, work)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

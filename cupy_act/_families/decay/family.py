@@ -1,14 +1,14 @@
 """The decay gate's checks and axes, and its forward and backward call."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from ..._core.arrays import Spec, Specs, Views, surely
-from ..._core.dtypes import Array, math_dtype
+from ..._core.dtypes import math_dtype
 from ..._core.family import Axes, Family
 from ..._core.plan import Plan, Target
+from ..._core.portable import Work
 from ..gradients import Backward, Forward
-from . import host, plan
+from . import plan, portable
 
 
 class _Decay(Family):
@@ -36,8 +36,8 @@ class _Decay(Family):
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.decay_gate(views, target)
 
-    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        host.decay_gate(arrays)
+    def compute(self, work: Work) -> None:
+        portable.decay_gate(work)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,13 @@
 """The forward and the backward call of a norm."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from ..._core.arrays import Views
-from ..._core.dtypes import Array
 from ..._core.family import Family
 from ..._core.plan import Plan, Target
+from ..._core.portable import Work
 from ..gradients import Backward, Forward
-from . import host, plan
+from . import plan, portable
 from .formula import Norm
 
 
@@ -16,8 +15,8 @@ class _Kernels(Norm):
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.norm(self, views, target)
 
-    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        host.norm(self, arrays)
+    def compute(self, work: Work) -> None:
+        portable.norm(self, work)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,15 @@
 """The calls that make and read FP8 data."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from ..._core.arrays import Spec, Specs, Views
-from ..._core.dtypes import E8M0, FLOATS, Array
+from ..._core.dtypes import E8M0, FLOATS
 from ..._core.family import Axes, Family
 from ..._core.plan import Plan, Target
+from ..._core.portable import Work
 from ..activation.formula import Formula
-from . import host, plan
+from . import plan, portable
 from .scaling import Scaling
 
 
@@ -54,8 +55,8 @@ class Quantize(Formula, Scaling):
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.quantize(self, self, self.quant_scale, views, kept, target)
 
-    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        host.quantize(self, self, self.quant_scale, arrays, kept)
+    def compute(self, work: Work) -> None:
+        portable.quantize(self, self, self.quant_scale, work)
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
         raise TypeError(f"{self.name}: quantize has no gradient; detach its inputs, or call it in a custom backward")
@@ -86,8 +87,8 @@ class Dequantize(Scaling):
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.dequantize(self, views, target)
 
-    def compute(self, arrays: Mapping[str, Array], kept: frozenset[str]) -> None:
-        host.dequantize(self, arrays)
+    def compute(self, work: Work) -> None:
+        portable.dequantize(self, work)
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
         raise TypeError("dequantize: it has no gradient; detach the scale")

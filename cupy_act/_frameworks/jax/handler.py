@@ -4,15 +4,17 @@ import functools
 import json
 from collections.abc import Callable, Iterable
 
+import numpy as np
+
 from ..._core.arrays import CPU, VECTOR_BYTES, Shape, Spec, dense_strides
 from ..._core.dtypes import ITEMSIZE
 from ..._core.family import family_of
 from ..._core.plan import WORKSPACE
+from ..._core.portable import NUMPY_NAMESPACE, InBlocks
 from ..._cuda.gpu import Device
 from ..._cuda.program import Program
 from ..adapter import Notation
 from ..buffer import Buffer
-from ..eager import compute_on_host
 from ..programs import CAPACITY, Programs, Signature
 from .xla_api import DTYPES, Frame
 
@@ -49,7 +51,8 @@ def run_on_host(frame: Frame) -> None:
     for (name, (shape, dtype, _)), (_, _, address) in zip((inputs | results).items(), buffers, strict=True):
         strides = dense_strides(shape, ITEMSIZE[dtype])
         arrays[name] = Buffer(shape, strides, dtype, CPU, address, writable=name in results).to_numpy()
-    compute_on_host(family_of(call), arrays, frozenset())
+    with np.errstate(all="ignore"):
+        family_of(call).compute(InBlocks(NUMPY_NAMESPACE, arrays, inputs, results, (), ()))
 
 
 class Launcher:

@@ -1,7 +1,7 @@
 """PyTorch tensors as plain memory, on torch's current stream and from its allocator."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,10 +9,13 @@ from torch.autograd.graph import increment_version
 
 from ..._core.arrays import CPU, Spec
 from ..._core.dtypes import ITEMSIZE, Array, name_of
+from ..._core.portable import Namespace
 from ..adapter import Allocator
 from ..buffer import Buffer
 from ..eager import Eager
+from ..registry import Arrays
 from . import internals
+from .portable import CpuNamespace
 
 
 def _device(number: int) -> torch.device:
@@ -89,6 +92,11 @@ class TorchAdapter(Eager):
     def mark_written(self, arrays: Iterable[torch.Tensor]) -> None:
         """So that autograd notices if it had saved one."""
         increment_version(tuple(arrays))
+
+    @contextlib.contextmanager
+    def computing(self, arrays: Arrays) -> Iterator[tuple[Namespace, Arrays]]:
+        with torch.inference_mode():  # which spares each operation autograd's bookkeeping
+            yield CpuNamespace(), arrays
 
     def _first_stream(self, device: int) -> int:
         """Finds the quickest way to ask, which then takes this method's place."""

@@ -1,0 +1,114 @@
+"""Rewrites an expression into the operations that an array library has, in the forms that suit it."""
+
+import functools
+
+from .graph import CONDITIONS, LEAVES, Graph
+from .parsing import parse
+
+# In a rule, x, y and z are the operands. "f(g)" is for f of g of x.
+_EVERYWHERE = {
+    "relu": "maximum(x, 0)",
+    "softplus": "relu(x) + log1p(exp(-abs(x)))",
+    "normal_cdf": "0.5 * erfc(-sqrt(0.5) * x)",
+    "sigmoid_slope": "sigmoid(x) * sigmoid(-x)",
+    "tanh_slope": "4 * sigmoid_slope(2 * x)",
+    "normal_cdf_slope": "(1 / sqrt(2 * pi)) * exp(-0.5 * (x * x))",
+    "tanh(softplus)": "sigmoid(x) * ((1 + m) / (1 + m * m)); m = sigmoid(-x)",
+    "tanh_slope(softplus)": "4 * (r * r); r = m / (1 + m * m); m = sigmoid(-x)",
+}
+# On a CPU, a library's `where` takes ten times as long as a product. keep(c, x) is where(c, x, 0).
+_IN_BLOCKS = {**_EVERYWHERE, "where": "keep(x, y) + keep(~x, z)"}
+_RULES = {
+    "whole": _EVERYWHERE,
+    "torch": _IN_BLOCKS,
+    "numpy": {**_IN_BLOCKS, "sigmoid": "1 / (1 + exp(-x))"},
+    # The frameworks' own functions split the gradient in a tie, or pass it on at 0.
+    "differentiated": {
+        **_EVERYWHERE,
+        "relu": "where(x <= 0, 0, x)",
+        "abs": "where(x < 0, -x, relu(x))",
+        "minimum": "where((y < x) | (y != y), y, x)",
+        "maximum": "where((y > x) | (y != y), y, x)",
+        "softplus": "relu(x) + log1p(exp(where(x > 0, -x, x)))",
+    },
+}
+# SciPy's erfc is not vectorised. This is the fit of `normal_cdf` in common/math.cuh.
+_RULES["numpy float32"] = {
+    **_RULES["numpy"],
+    "normal_cdf": "abs(keep(x > 0, 1) - exp(-0.5 * (x * x)) * tail); t = 1 / (1 + 0.26 * abs(x)); tail = t * (0.103481972"
+    " + t * (0.10765404 + t * (0.0708290192 + t * (0.172855411 + t * (-0.115221191 + t * (0.235021829"
+    " + t * -0.074621196))))))",
+}
+
+
+class _Lowered(Graph):
+    def __init__(self, style: str, math: str) -> None:
+        super().__init__()
+        self.rules = _RULES.get(f"{style} {math}", _RULES[style])
+        self.origins: dict[int, tuple[str, int]] = {}  # what a node that a rule made stands for
+
+    def __call__(self, kind: str, *given: int | float) -> int:
+        operands = [self.add("constant", o) if isinstance(o, float) else o for o in given]
+        inner, innermost = self.origins.get(operands[0], ("", 0))
+        if f"{kind}({inner})" in self.rules:
+            kind, operands = f"{kind}({inner})", [innermost]
+        if kind not in self.rules:
+            return super().__call__(kind, *operands)
+        result = parse(self, self.rules[kind], dict(zip("xyz", operands, strict=False)))
+        self.origins[result] = kind, operands[0]
+        return result
+
+    def _add(self, a: int, b: int) -> int | None:
+        return b if self.value(a) == 0 else a if self.value(b) == 0 else None
+
+    def _mul(self, a: int, b: int) -> int | None:
+        if (numerator := self.inside(b, "div")) is not None and self.value(numerator) == 1:
+            return self("div", a, self.nodes[b][2])
+        return b if self.value(a) == 1 else a if self.value(b) == 1 else None
+
+    def _neg(self, a: int) -> int | None:
+        if (first := self.inside(a, "mul")) is not None and (factor := self.value(first)) is not None:
+            return self("mul", -factor, self.nodes[a][2])
+        return self.inside(a, "neg")
+
+    def _keep(self, condition: int, a: int) -> int | None:
+        return a if self.value(a) == 0 else None
+
+
+def lower(graph: Graph, roots: list[int], style: str, math: str) -> tuple[Graph, list[int]]:
+    lowered = _Lowered(style, math)
+    roots = lowered.include(graph, roots)
+    return (lowered, _guarded(lowered, roots)) if style == "differentiated" else (lowered, roots)
+
+
+def _guarded(g: Graph, roots: list[int]) -> list[int]:
+    """The same values, with branches that cannot spoil a derivative.
+
+    Reverse mode sends 0 into the branch of a `where` that is not taken, and that times an infinite slope is NaN. So
+    whatever a branch reads from outside goes through a `where` of its own, which drops the NaN on its way back.
+    """
+    order = [number for number in g.needed_for(roots) if g.nodes[number][0] not in (*LEAVES, *CONDITIONS)]
+    uses: dict[int, list[int | None]] = {root: [None] for root in roots}  # the conditions of use; None is always
+    reach: dict[int, int | None] = {}
+    for number in reversed(order):
+        if number not in uses:  # only conditions read it, and they have no derivative
+            continue
+        conditions = [condition for condition in dict.fromkeys(uses[number]) if condition is not None]
+        own = reach[number] = None if None in uses[number] else functools.reduce(functools.partial(g, "or"), conditions)
+        kind, *operands = g.nodes[number]
+        if kind == "where":
+            for operand, test in zip(operands[1:], (operands[0], g("not", operands[0])), strict=True):
+                uses.setdefault(operand, []).append(test if own is None else g("and", own, test))
+        else:
+            for operand in operands:
+                uses.setdefault(operand, []).append(own)
+
+    new: dict[int, int] = {}
+    for number in sorted(reach):
+        (kind, *operands), own = g.nodes[number], reach[number]
+        for position, operand in enumerate(operands):
+            operands[position] = new.get(operand, operand)
+            if kind != "where" and own not in (None, reach.get(operand)) and g.value(operand) is None:
+                operands[position] = g.add("where", own, operands[position], g.add("constant", 0.0))
+        new[number] = g.add(kind, *operands)
+    return [new.get(root, root) for root in roots]

@@ -1,0 +1,151 @@
+"""A call on the CPU, in blocks: temporaries stay small and in the cache, and padding rows cost no arithmetic."""
+
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ..arrays import Spec, Specs
+from ..dtypes import name_of
+from .grid import Arrays, Block, Body, Frame, Frames, Grid, Work
+from .namespace import Namespace
+
+_ALL = slice(None)
+
+
+def _cuts(grid: Grid, elements: int) -> list[list[slice]]:
+    """The spans of each axis. The last axes are cut least."""
+    rank, steps = len(grid.shape), [max(size, 1) for size in grid.shape]
+    room = elements // math.prod([steps[axis] for axis in grid.whole])
+    reserved = min(grid.least_rows, math.prod(steps[: -grid.columns]))
+    for axis in range(-1, -rank - 1, -1):
+        if axis not in grid.whole:
+            steps[axis] = max(min(steps[axis], room // reserved if axis >= -grid.columns else room), 1)
+            room //= steps[axis]
+    return [
+        [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
+        for size, step in zip(grid.shape, steps, strict=True)
+    ]
+
+
+def _index(grid: Grid, frame: Frame, box: tuple[slice, ...]) -> tuple[slice, ...]:
+    """Of an array's share of a box."""
+    first = -grid.columns if frame.by_group else 0
+    spans = zip(box[first:], frame.shape[first:], grid.shape[first:], strict=True)
+    return (_ALL,) * frame.by_group + tuple([span if own == size else _ALL for span, own, size in spans])
+
+
+class _Piece(Block):
+    """If only some of its rows are live, the body sees just those, along one axis."""
+
+    picked: Any = None
+
+    def pick_rows(self) -> bool:
+        """Whether any is live."""
+        if self.live is None or self.xp.surely_all(self.live):
+            self.live = None
+            return True
+        rows = self.shape[: -self.grid.columns]
+        self.picked = self.xp.broadcast_to(self.live, rows + (1,) * self.grid.columns).reshape(rows)
+        self.live_shape = (int(self.picked.sum()), *self.shape[len(rows) :])
+        return self.live_shape[0] > 0
+
+    def raw(self, name: str) -> Any:
+        array, frame = self.inputs[name]
+        return array[_index(self.grid, frame, self.box)]
+
+    def only_live(self, array: Any) -> Any:
+        if self.picked is None:
+            return array
+        columns = tuple(array.shape[-self.grid.columns :])
+        if math.prod(array.shape) == math.prod(columns):
+            return array.reshape((1, *columns))
+        return self.xp.broadcast_to(array, (*self.picked.shape, *columns))[self.picked]
+
+    def with_padding(self, terms: Any, padding: float) -> Any:
+        if self.picked is None:
+            return terms
+        every_row = self.xp.full((*self.picked.shape, *terms.shape[1:]), padding, name_of(terms.dtype))
+        every_row[self.picked] = terms
+        return every_row
+
+
+class _Result:
+    """Takes each block's terms. What several blocks add up to waits in float64 until the last of them."""
+
+    def __init__(self, buffer: Any, frame: Frame, is_kept: bool, grid: Grid, cuts: list[list[slice]]) -> None:
+        self.buffer, self.frame, self.is_kept, self.dtype = buffer, frame, is_kept, name_of(buffer.dtype)
+        shape = (1,) * (len(cuts) - grid.columns) + frame.shape[1:] if frame.by_group else frame.shape
+        self.visits = math.prod([len(spans) for spans, size in zip(cuts, shape, strict=True) if size == 1])
+        self.is_elementwise = shape == grid.shape and not frame.by_group
+        self.pending: dict[tuple[int | None, ...], tuple[Any, int]] = {}
+
+    def take(self, piece: _Piece, terms: Any) -> None:
+        """`terms` is None if no row is live."""
+        xp, frame = piece.xp, self.frame
+        index = _index(piece.grid, frame, piece.box)
+        target = self.buffer[index]
+        values = None if terms is None else piece.reduced(piece.with_padding(terms, frame.padding or 0), frame)
+        if self.visits > 1 or frame.by_group:
+            key = tuple([span.start for span in index])
+            total, visits = self.pending.pop(key, None) or (xp.full(target.shape, 0, "float64"), 0)
+            if values is not None and 0 not in piece.shape:
+                total = self._added(piece, total, values)
+            if visits + 1 < self.visits:
+                self.pending[key] = total, visits + 1
+                return
+            values = total
+        if not self.is_kept or piece.picked is None:
+            xp.assign(
+                target,
+                xp.full((), frame.padding or 0, "float32") if values is None else xp.storable(values, self.dtype),
+            )
+        elif terms is not None:
+            xp.bits(target)[piece.picked] = xp.bits(xp.stored(values[piece.picked], self.dtype))
+
+    def _added(self, piece: _Piece, total: Any, values: Any) -> Any:
+        if self.frame.by_group:
+            return piece.xp.add_rows(total, piece.group.reshape(-1), values)
+        return (piece.xp.maximum if self.frame.takes_largest else piece.xp.add)(total, values, out=total)
+
+
+class InBlocks(Work):
+    def __init__(
+        self, xp: Namespace, arrays: Arrays, inputs: Specs, results: Specs, outs: Collection[str], kept: Collection[str]
+    ) -> None:
+        """`arrays` has a buffer for each result too. Those in `outs` are the caller's, and may be inputs as well."""
+        buffers = {name: xp.reinterpret(arrays[name], spec.dtype) for name, spec in results.items()}
+        super().__init__(xp, arrays | buffers, inputs, results, {name: buffers[name] for name in kept})
+        self._outs = outs
+
+    def _map(self, grid: Grid, inputs: Mapping[str, tuple[Any, Frame]], writes: Frames, body: Body) -> None:
+        cuts, results, direct = _cuts(grid, self.xp.block_elements), {}, {}
+        for name, frame in writes.items():
+            is_kept = name in self.kept and frame.padding is not None
+            for part, buffer in frame.split(name, self.arrays[name]).items():
+                results[part] = result = _Result(buffer, frame, is_kept, grid, cuts)
+                # A result that is written early must not be an input of the others.
+                is_safe = name not in self._outs or (len(writes) == 1 and not frame.parts)
+                if is_safe and result.is_elementwise and result.dtype == grid.math:
+                    direct[part] = buffer
+
+        scratch: dict[Any, Any] = {}
+        # Columns are the outer loop, so that only one span of their sums is pending at a time.
+        for columns in itertools.product(*cuts[-grid.columns :]):
+            for rows in itertools.product(*cuts[: -grid.columns]):
+                piece = _Piece(self.xp, grid, rows + columns, inputs)
+                terms = dict.fromkeys(results)
+                if piece.pick_rows():
+                    piece.scratch = scratch if piece.picked is None else None
+                    piece.into = {name: buffer[piece.box] for name, buffer in direct.items() if piece.picked is None}
+                    terms = body(piece)
+                for name, result in results.items():
+                    if name not in piece.into or terms[name] is not piece.into[name]:
+                        result.take(piece, terms[name])
+
+    def put(self, name: str, values: Any) -> None:
+        self.xp.assign(self.arrays[name], values)
+
+    def add_result(self, name: str, spec: Spec, kept: Any = None) -> None:
+        super().add_result(name, spec, kept)
+        self.arrays[name] = self.xp.full(spec.shape, 0, spec.dtype) if kept is None else kept

@@ -1,0 +1,123 @@
+"""The array operations of portable code. This class has NumPy's, and another framework overrides what differs.
+
+The array API standard lacks what most of it is for: `out=`, erfc, reading a float's bits, and adding into rows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..arrays import Shape, surely
+from ..dtypes import FLOAT8, ITEMSIZE, NUMPY, name_of
+
+_NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"}
+_NAMES |= {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"}
+_NAMES |= {"and": "logical_and", "or": "logical_or", "not": "logical_not"}
+
+
+class Namespace:
+    """A name that is not here is the library's own, such as `where` or `stack`. Dtypes go by their names."""
+
+    library: Any = np
+    style = "numpy"  # picks the rules in expressions/lowering.py
+    in_blocks = True  # then values can be looked at, and primitives take `out=`
+    block_elements = 1 << 16
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.library, name)
+
+    def primitive(self, kind: str) -> Callable[..., Any]:
+        """What computes one kind of node of a lowered expression."""
+        if kind in ("erf", "erfc"):
+            import scipy.special  # slow to import, and few functions need it
+
+            return getattr(scipy.special, kind)
+        return _keep if kind == "keep" else self.by_common_name(kind)
+
+    def by_common_name(self, kind: str) -> Callable[..., Any]:
+        return getattr(self.library, _NAMES.get(kind, kind))
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Any:
+        return self.library.full(shape, value, NUMPY[dtype])
+
+    def count(self, start: int, stop: int) -> Any:
+        """Integers, of the dtype that the framework indexes with."""
+        return self.library.arange(start, stop)
+
+    def counts(self, array: Any, most: int) -> Any:
+        """Integers of any dtype as `count` gives them, kept between 0 and `most`."""
+        return np.clip(array.astype(np.int64), 0, most)
+
+    def quotient(self, a: Any, b: Any) -> Any:
+        """Rounded correctly. A compiler would multiply by the reciprocal."""
+        return a / b
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array.astype(NUMPY[dtype], copy=False)
+
+    def reinterpret(self, array: Any, dtype: str) -> Any:
+        """The same bits, as another dtype of the same size."""
+        return array.view(NUMPY[dtype])
+
+    def total(self, array: Any, axes: Shape) -> Any:
+        """Keeps the axes. It may be more precise than its terms."""
+        return array.sum(axes, np.float64, keepdims=True)
+
+    def running_max(self, vector: Any) -> Any:
+        return np.maximum.accumulate(vector)
+
+    def add_rows(self, table: Any, index: Any, rows: Any) -> Any:
+        """`table`, maybe changed in place, with each row added at its index. The indices never fall."""
+        firsts = np.flatnonzero(np.diff(index, prepend=-1))
+        if len(firsts) == 1:  # the usual block, and several times quicker
+            table[index[0]] += self.total(rows, (0,))[0]
+        else:
+            table[index[firsts]] += np.add.reduceat(rows, firsts, dtype=table.dtype)
+        return table
+
+    def assign(self, buffer: Any, values: Any) -> None:
+        """Converts, if it must."""
+        buffer[...] = values
+
+    # The same in every framework.
+
+    def surely_all(self, conditions: Any) -> bool:
+        """False where values cannot be looked at. It lets a block skip work."""
+        return self.in_blocks and bool(conditions.all())
+
+    def largest(self, magnitudes: Any, axes: Shape) -> Any:
+        """Keeps the axes. It is 0 where there are no values."""
+        if any(surely(size == 0) for size in magnitudes.shape):
+            return self.convert(self.total(magnitudes, axes), name_of(magnitudes.dtype))
+        return self.amax(magnitudes, axis=axes, keepdims=True)
+
+    def bits(self, array: Any) -> Any:
+        return self.reinterpret(array, f"int{8 * ITEMSIZE[name_of(array.dtype)]}")
+
+    def storable(self, values: Any, dtype: str) -> Any:
+        """`values`, such that converting them to `dtype` rounds only once, and saturates if that is FP8."""
+        if dtype in FLOAT8:
+            largest = float(ml_dtypes.finfo(NUMPY[dtype]).max)
+            values = self.clip(values, -largest, largest)
+        if name_of(values.dtype) != "float64" or ITEMSIZE[dtype] > 2 or self.style == "differentiated":
+            return values
+        # Frameworks convert through float32. Rounding to odd there keeps what the second rounding needs to know.
+        nearest = self.convert(values, "float32")
+        is_exact = (self.convert(nearest, "float64") == values) | (values != values)
+        towards_zero = self.bits(nearest) - self.convert(abs(nearest) > abs(values), "int32")
+        return self.where(is_exact, nearest, self.reinterpret(towards_zero | 1, "float32"))
+
+    def stored(self, values: Any, dtype: str) -> Any:
+        return self.convert(self.storable(values, dtype), dtype)
+
+
+def _keep(condition: Any, values: Any, out: Any = None) -> Any:
+    """where(condition, values, 0), on the bits: `np.where` branches, and takes ten times as long on random data."""
+    integers = f"i{values.itemsize}"
+    kept = np.multiply(values.view(integers), condition, out=None if out is None else out.view(integers))
+    return kept.view(values.dtype) if out is None else out
+
+
+NUMPY_NAMESPACE = Namespace()

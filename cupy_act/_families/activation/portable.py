@@ -1,0 +1,101 @@
+"""An activation's arrays on the grid [*rows, runs, run]: the one shape in which every layout's gates and ups are views."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..._core.arrays import Shape, surely
+from ..._core.dtypes import FLOATS, math_dtype
+from ..._core.portable import Arrays, Block, Frame, Grid, Work
+from .formula import SAVED_DTYPE, Formula
+
+_GROUPS_PER_ROW = 32  # a block has fewer columns where there are more groups, which bounds their pending sums
+
+
+class Layout:
+    def __init__(self, formula: Formula, work: Work) -> None:
+        self.formula, self.work, inputs = formula, work, work.inputs
+        x = inputs["x"]
+        self.outer, self.is_packed = x.shape[:-1], formula.gated and "up" not in inputs
+        self.width = (x.shape[-1] // 2 if self.is_packed else x.shape[-1]) if x.shape else 1
+        self.columns = (self.width // formula.interleave, formula.interleave) if formula.interleave else (1, self.width)
+        self.like_y = Frame((*self.outer, *self.columns), padding=0)
+
+        dtype = x.dtype
+        if dtype not in FLOATS:  # it was saved as FP8
+            dtype = formula.x_dtype or inputs["dy"].dtype
+            work.arrays |= {n: work.xp.reinterpret(work.arrays[n], SAVED_DTYPE) for n in ("x", "up") if n in inputs}
+        self.reads = self.frames("")
+        groups = max([frame.shape[0] for frame in self.reads.values() if frame.by_group and work.xp.in_blocks] or [0])
+        self.grid = Grid(
+            self.like_y.shape, math_dtype(dtype), 2, least_rows=1 + groups // _GROUPS_PER_ROW, rows=self._rows()
+        )
+        if "row_counts" in inputs:
+            self.reads["row_counts"] = Frame((*self.outer[:-1], 1, 1, 1))
+
+    def frames(self, prefix: str) -> dict[str, Frame]:
+        """Of the inputs, or of the results that have their shapes and this before their names."""
+        frames, inputs = {}, self.work.inputs
+        for name, (shape, _, _) in inputs.items():
+            if name in ("x", "up", "dy"):
+                frame = self.like_y
+            elif name in ("row_scale", "row_mask"):
+                frame = Frame((*self.outer, 1, 1), padding=0) if shape or not self.outer else Frame(())
+            elif name in ("bias", "up_bias"):
+                frame = self._shared(shape, self.columns)
+            elif name in self.formula.parameter_inputs:
+                frame = self._shared(shape, (1, 1) if not shape or surely(shape[-1] == 1) else self.columns)
+            else:
+                continue
+            if self.is_packed and name in ("x", "bias"):
+                parts = prefix + name, prefix + ("up" if name == "x" else "up_bias")
+                frame = frame._replace(parts=parts if self.formula.gate_first else parts[::-1], parts_axis=-2)
+            frames[prefix + name] = frame
+        return frames
+
+    def _shared(self, shape: Shape, columns: Shape) -> Frame:
+        """For an array that all rows share, or all of an expert's."""
+        if len(shape) < 2:
+            return Frame(columns)
+        return (
+            Frame((shape[0], *columns), by_group=True)
+            if "group_sizes" in self.work.inputs
+            else Frame((shape[0], 1, *columns))
+        )
+
+    def _rows(self) -> Callable[[Block], tuple[Any, Any]]:
+        xp, outer, sizes = self.work.xp, self.outer, self.work.arrays.get("group_sizes")
+        has_tables = any(frame.by_group for frame in self.reads.values())
+        if sizes is not None:
+            count = math.prod(outer)
+            ends = xp.concatenate([xp.count(0, 1), xp.cumsum(xp.counts(sizes, count), 0)])
+            ends = xp.running_max(xp.where(ends < 0, count, ends))  # a sum that overflowed is past the last row
+
+        def rows(block: Block) -> tuple[Any, Any]:
+            tests, group = [], None
+            if "row_mask" in block:
+                tests.append(xp.convert(block.raw("row_mask"), "bool"))
+            if "row_counts" in block:
+                tests.append(block.positions(len(outer) - 1) < block.raw("row_counts"))
+            if sizes is not None:
+                row = xp.count(0, 1).reshape((1, 1))
+                for axis, size in enumerate(outer):
+                    row = row * size + block.positions(axis)
+                tests.append(row < ends[-1])
+                group = xp.searchsorted(ends[1:-1], row, side="right") if has_tables else None
+            return (tests[0] & tests[-1] if tests else None), group
+
+        return rows
+
+    def evaluate(self, block: Block, wanted: tuple[str, ...]) -> Arrays:
+        from ..._core.expressions.evaluate import evaluate  # so that importing the package does not pay for it
+        from .chain import chain
+
+        return evaluate(block, chain, self.formula, tuple(block.inputs), wanted)
+
+
+def activation(formula: Formula, work: Work) -> None:
+    layout = Layout(formula, work)
+    frames = {"y": layout.like_y, **layout.frames("d" if formula.is_gradient else "saved_")}
+    wanted = tuple([part for name in work.results for part in frames[name].parts or [name]])
+    work.map(layout.grid, layout.reads, frames, lambda block: layout.evaluate(block, wanted))

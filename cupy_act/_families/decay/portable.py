@@ -1,0 +1,24 @@
+"""The decay gate on the grid [*rows, heads, columns of a head]."""
+
+from ..._core.arrays import surely
+from ..._core.dtypes import math_dtype
+from ..._core.portable import Arrays, Block, Frame, Grid, Work
+
+
+def decay_gate(work: Work) -> None:
+    from ..._core.expressions.evaluate import curve  # so that importing the package does not pay for it
+
+    (shape, dtype, _), (heads,) = work.inputs["x"], work.inputs["a_log"].shape
+    columns = heads, 0 if surely(heads == 0) else shape[-1] // heads
+    grid = Grid((*shape[:-1], *columns), math_dtype(dtype), columns=2)
+
+    def body(block: Block) -> Arrays:
+        a, rate = block["x"] + block["dt_bias"] if "dt_bias" in block else block["x"], -work.xp.exp(block["a_log"])
+        if "dy" not in block:
+            return {"y": rate * curve(block, "softplus", (), a, "value")["value"]}
+        softplus, dy = curve(block, "softplus", (), a, "value", "slope"), block["dy"]
+        y, dx = rate * softplus["value"], rate * softplus["slope"] * dy
+        return {"y": y, "dx": dx, "ddt_bias": dx, "da_log": dy * y}
+
+    reads = {"x": Frame(grid.shape), "dy": Frame(grid.shape), "a_log": Frame((heads, 1)), "dt_bias": Frame(columns)}
+    work.map(grid, reads, {"y": reads["x"], **{f"d{name}": frame for name, frame in reads.items()}}, body)
