@@ -3,12 +3,13 @@
 The kernels take the hand-written header with the function's name in cuda_src/activations, which a test holds to it.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
 class Entry(NamedTuple):
     formula: str  # of x, in Python's syntax. In a tie of minimum or maximum, the gradient goes to the first operand
-    parameters: dict[str, float | None] = {}  # with their defaults, in the order of the functor's members
+    parameters: Mapping[str, float | None] = {}  # with their defaults, in the order of the functor's members
 
 
 CATALOGUE = {

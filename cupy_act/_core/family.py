@@ -60,7 +60,10 @@ class Family(ABC):
 
     @abstractmethod
     def compute(self, work: Work) -> None:
-        """The portable code: make the results with `work`'s array operations. Counts have not always been checked."""
+        """Make the results with `work`'s array operations. Counts have not always been checked.
+
+        Families import this portable code on first use, so that a program on a GPU does not pay for it.
+        """
 
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
         """The keys of `outputs`, from the inputs' names alone."""

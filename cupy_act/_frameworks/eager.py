@@ -1,19 +1,25 @@
 """Runs a call at once, on arrays that have memory: the one way to a launch from NumPy, CuPy and PyTorch."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .._core.arrays import VECTOR_BYTES
+from .._core.arrays import VECTOR_BYTES, Spec, Specs
 from .._core.family import Family, family_of
 from .._core.plan import WORKSPACE
 from .._core.portable import NUMPY_NAMESPACE, InBlocks, Namespace
 from .adapter import Adapter
 from .foreign import run_mixed
-from .programs import CountsOnHost, Programs
+from .programs import CAPACITY, CountsOnHost, Programs
 from .registry import Arrays
+
+
+@functools.lru_cache(maxsize=CAPACITY)
+def _results(family: Family, inputs: tuple[tuple[str, Spec], ...], outs: tuple[tuple[str, Spec], ...]) -> Specs:
+    return family.results(dict(inputs), dict(outs))
 
 
 class Eager(Adapter):
@@ -55,7 +61,7 @@ class Eager(Adapter):
         inputs = {name: self.spec(array) for name, array in arrays.items()}
         for name in family.counts.intersection(arrays):
             family.check_counts(name, self.to_numpy(arrays[name]), inputs)
-        specs = family.results(inputs, {name: self.spec(out) for name, out in outs.items()})
+        specs = _results(family, tuple(inputs.items()), tuple([(name, self.spec(out)) for name, out in outs.items()]))
         with self.computing(arrays | results) as (xp, plain):
             family.compute(InBlocks(xp, plain, inputs, specs, outs.keys(), family.kept(outs)))
 

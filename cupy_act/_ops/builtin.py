@@ -5,7 +5,7 @@ from .op import Op
 from .recipe import Recipe
 
 
-def _op(name: str, function: str, /, *, gated: bool, **parameters: float) -> Op:
+def _op(name: str, function: str, /, *, gated: bool, **parameters: float | None) -> Op:
     return Op(Recipe(name, function, gated, dict(parameters), {}).text)
 
 

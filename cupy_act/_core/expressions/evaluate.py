@@ -25,7 +25,7 @@ class _Step(NamedTuple):
     kind: str
     operands: Node
     register: int | None  # which temporary it may overwrite
-    result: str | None
+    result: str  # that it is, or ""
 
 
 class _Program:
@@ -50,29 +50,31 @@ class _Program:
         last_use = {operand: number for number in order for operand in graph.operands(number)}
         result_of = {root: name for name, root in reversed(self.roots.items()) if is_full[root]}
         registers: dict[int, int] = {}
-        free: dict[bool, list[int]] = {False: [], True: []}  # of numbers, and of conditions
+        free: dict[bool, list[int]] = {False: [], True: []}  # of numbers, and of NumPy's conditions
+        booleans = CONDITIONS if style == "numpy" else ()
         self.steps: list[_Step] = []
         for number in filter(graph.operands, order):
             kind, operands = graph.nodes[number][0], graph.operands(number)
             for spent in dict.fromkeys(operands):
                 if last_use[spent] == number and spent in registers and spent not in result_of:
-                    free[graph.nodes[spent][0] in CONDITIONS].append(registers[spent])
+                    free[graph.nodes[spent][0] in booleans].append(registers[spent])
             if is_full[number]:
-                spare = free[kind in CONDITIONS]
+                spare = free[kind in booleans]
                 registers[number] = spare.pop() if spare else number
-            self.steps.append(_Step(number, kind, operands, registers.get(number), result_of.get(number)))
+            self.steps.append(_Step(number, kind, operands, registers.get(number), result_of.get(number, "")))
 
     def run(self, block: Block, inputs: Mapping[str, Any], shape: Any, into: Mapping[str, Any]) -> dict[str, Any]:
-        xp, scratch = block.xp, {} if block.scratch is None else block.scratch
+        xp, scratch = block.xp, block.scratch
         if self not in scratch:
             constants = {number: xp.full((), value, block.math) for number, value in self.constants.items()}
-            scratch[self] = constants, [xp.primitive(step.kind) for step in self.steps]
-        constants, primitives = scratch[self]
+            scratch[self] = constants, [xp.primitive(step.kind) for step in self.steps], None, {}
+        constants, primitives, last_shape, registers = scratch[self]
+        if xp.in_blocks and shape != last_shape:
+            scratch[self] = constants, primitives, shape, (registers := {})
         values = constants | {number: inputs[name] for number, name in self.inputs.items()}
-        registers = scratch.setdefault((self, shape), {}) if xp.in_blocks else None
         for primitive, (number, _, operands, register, result) in zip(primitives, self.steps, strict=True):
             arguments = [values[operand] for operand in operands]
-            if registers is None or register is None:
+            if register is None or not xp.in_blocks:
                 values[number] = primitive(*arguments)
             elif result in into:
                 values[number] = primitive(*arguments, out=into[result])

@@ -1,8 +1,9 @@
 """Rewrites an expression into the operations that an array library has, in the forms that suit it."""
 
 import functools
+import math
 
-from .graph import CONDITIONS, LEAVES, Graph
+from .graph import CONDITIONS, LARGEST_CONSTANT, LEAVES, Graph
 from .parsing import parse
 
 # In a rule, x, y and z are the operands. "f(g)" is for f of g of x.
@@ -13,7 +14,7 @@ _EVERYWHERE = {
     "sigmoid_slope": "sigmoid(x) * sigmoid(-x)",
     "tanh_slope": "4 * sigmoid_slope(2 * x)",
     "normal_cdf_slope": "(1 / sqrt(2 * pi)) * exp(-0.5 * (x * x))",
-    "tanh(softplus)": "sigmoid(x) * ((1 + m) / (1 + m * m)); m = sigmoid(-x)",
+    "tanh(softplus)": "n / (n + 2); n = e * (e + 2); e = minimum(exp(x), 1e18)",
     "tanh_slope(softplus)": "4 * (r * r); r = m / (1 + m * m); m = sigmoid(-x)",
 }
 # On a CPU, a library's `where` takes ten times as long as a product. keep(c, x) is where(c, x, 0).
@@ -35,20 +36,23 @@ _RULES = {
 # SciPy's erfc is not vectorised. This is the fit of `normal_cdf` in common/math.cuh.
 _RULES["numpy float32"] = {
     **_RULES["numpy"],
-    "normal_cdf": "abs(keep(x > 0, 1) - exp(-0.5 * (x * x)) * tail); t = 1 / (1 + 0.26 * abs(x)); tail = t * (0.103481972"
-    " + t * (0.10765404 + t * (0.0708290192 + t * (0.172855411 + t * (-0.115221191 + t * (0.235021829"
-    " + t * -0.074621196))))))",
+    "normal_cdf": "abs(keep(x > 0, 1) - exp(-0.5 * (x * x)) * tail); t = 1 / (1 + 0.26 * abs(x)); "
+    "tail = t * (0.103481972 + t * (0.10765404 + t * (0.0708290192 + t * (0.172855411 + t * (-0.115221191 "
+    "+ t * (0.235021829 + t * -0.074621196))))))",
 }
 
 
 class _Lowered(Graph):
-    def __init__(self, style: str, math: str) -> None:
+    def __init__(self, style: str, dtype: str) -> None:
         super().__init__()
-        self.rules = _RULES.get(f"{style} {math}", _RULES[style])
+        self.rules = _RULES.get(f"{style} {dtype}", _RULES[style])
+        self.style, self.in_blocks = style, "where" in self.rules
         self.origins: dict[int, tuple[str, int]] = {}  # what a node that a rule made stands for
 
     def __call__(self, kind: str, *given: int | float) -> int:
         operands = [self.add("constant", o) if isinstance(o, float) else o for o in given]
+        if kind == "where" and self.in_blocks and self.nodes[operands[0]] == ("ne", operands[1], operands[1]):
+            return self("add", self("clip", operands[1], 0.0, 0.0), operands[2])  # a NaN that is passed on, or 0
         inner, innermost = self.origins.get(operands[0], ("", 0))
         if f"{kind}({inner})" in self.rules:
             kind, operands = f"{kind}({inner})", [innermost]
@@ -72,11 +76,31 @@ class _Lowered(Graph):
         return self.inside(a, "neg")
 
     def _keep(self, condition: int, a: int) -> int | None:
-        return a if self.value(a) == 0 else None
+        if (constant := self.value(a)) is None:
+            return None
+        is_product = self.style == "torch" and abs(constant) <= LARGEST_CONSTANT  # its conditions are 1 or 0
+        return a if constant == 0 else self("mul", a, condition) if is_product else None
+
+    def _minimum(self, a: int, b: int) -> int | None:
+        return self._bounded(a, b, is_upper=True)
+
+    def _maximum(self, a: int, b: int) -> int | None:
+        return self._bounded(a, b, is_upper=False)
+
+    def _bounded(self, a: int, b: int, is_upper: bool) -> int | None:
+        """Beside a constant, `clip` is quicker in NumPy, and takes two bounds in one pass."""
+        a, b = (a, b) if self.value(a) is None else (b, a)
+        if not self.in_blocks or (bound := self.value(b)) is None:
+            return None
+        low, high = (-math.inf, bound) if is_upper else (bound, math.inf)
+        if self.nodes[a][0] == "clip":
+            a, *old = self.operands(a)
+            low, high = (min(max(self.nodes[number][1], low), high) for number in old)
+        return self("clip", a, low, high)
 
 
-def lower(graph: Graph, roots: list[int], style: str, math: str) -> tuple[Graph, list[int]]:
-    lowered = _Lowered(style, math)
+def lower(graph: Graph, roots: list[int], style: str, dtype: str) -> tuple[Graph, list[int]]:
+    lowered = _Lowered(style, dtype)
     roots = lowered.include(graph, roots)
     return (lowered, _guarded(lowered, roots)) if style == "differentiated" else (lowered, roots)
 

@@ -15,6 +15,8 @@ _ALL = slice(None)
 
 def _cuts(grid: Grid, elements: int) -> list[list[slice]]:
     """The spans of each axis. The last axes are cut least."""
+    if math.prod([size or 1 for size in grid.shape]) <= elements:
+        return [[slice(0, size)] for size in grid.shape]
     rank, steps = len(grid.shape), [max(size, 1) for size in grid.shape]
     room = elements // math.prod([steps[axis] for axis in grid.whole])
     reserved = min(grid.least_rows, math.prod(steps[: -grid.columns]))
@@ -30,6 +32,8 @@ def _cuts(grid: Grid, elements: int) -> list[list[slice]]:
 
 def _index(grid: Grid, frame: Frame, box: tuple[slice, ...]) -> tuple[slice, ...]:
     """Of an array's share of a box."""
+    if frame.shape == grid.shape and not frame.by_group:
+        return box
     first = -grid.columns if frame.by_group else 0
     spans = zip(box[first:], frame.shape[first:], grid.shape[first:], strict=True)
     return (_ALL,) * frame.by_group + tuple([span if own == size else _ALL for span, own, size in spans])
@@ -62,10 +66,11 @@ class _Piece(Block):
             return array.reshape((1, *columns))
         return self.xp.broadcast_to(array, (*self.picked.shape, *columns))[self.picked]
 
-    def with_padding(self, terms: Any, padding: float) -> Any:
+    def in_every_row(self, terms: Any) -> Any:
+        """With 0 in those that are not live."""
         if self.picked is None:
             return terms
-        every_row = self.xp.full((*self.picked.shape, *terms.shape[1:]), padding, name_of(terms.dtype))
+        every_row = self.xp.full((*self.picked.shape, *terms.shape[1:]), 0, name_of(terms.dtype))
         every_row[self.picked] = terms
         return every_row
 
@@ -77,7 +82,7 @@ class _Result:
         self.buffer, self.frame, self.is_kept, self.dtype = buffer, frame, is_kept, name_of(buffer.dtype)
         shape = (1,) * (len(cuts) - grid.columns) + frame.shape[1:] if frame.by_group else frame.shape
         self.visits = math.prod([len(spans) for spans, size in zip(cuts, shape, strict=True) if size == 1])
-        self.is_elementwise = shape == grid.shape and not frame.by_group
+        self.is_elementwise = shape == grid.shape and frame.padding is not None
         self.pending: dict[tuple[int | None, ...], tuple[Any, int]] = {}
 
     def take(self, piece: _Piece, terms: Any) -> None:
@@ -85,23 +90,30 @@ class _Result:
         xp, frame = piece.xp, self.frame
         index = _index(piece.grid, frame, piece.box)
         target = self.buffer[index]
-        values = None if terms is None else piece.reduced(piece.with_padding(terms, frame.padding or 0), frame)
+        if self.is_elementwise and piece.picked is not None:
+            self._store_rows(piece, target, terms)
+            return
+        values = None if terms is None else piece.reduced(piece.in_every_row(terms), frame)
         if self.visits > 1 or frame.by_group:
             key = tuple([span.start for span in index])
-            total, visits = self.pending.pop(key, None) or (xp.full(target.shape, 0, "float64"), 0)
+            total, visits = self.pending.pop(key) if key in self.pending else (xp.full(target.shape, 0, "float64"), 0)
             if values is not None and 0 not in piece.shape:
                 total = self._added(piece, total, values)
             if visits + 1 < self.visits:
                 self.pending[key] = total, visits + 1
                 return
             values = total
-        if not self.is_kept or piece.picked is None:
-            xp.assign(
-                target,
-                xp.full((), frame.padding or 0, "float32") if values is None else xp.storable(values, self.dtype),
-            )
-        elif terms is not None:
-            xp.bits(target)[piece.picked] = xp.bits(xp.stored(values[piece.picked], self.dtype))
+        if frame.padding is not None and piece.picked is not None:
+            self._store_rows(piece, target, None if terms is None or values is None else values[piece.picked])
+        else:
+            xp.assign(target, xp.full((), 0, "float32") if values is None else xp.storable(values, self.dtype))
+
+    def _store_rows(self, piece: _Piece, target: Any, live_values: Any) -> None:
+        xp = piece.xp
+        if not self.is_kept:
+            xp.assign(target, xp.full((), self.frame.padding or 0, "float32"))
+        if live_values is not None:
+            xp.bits(target)[piece.picked] = xp.bits(xp.stored(live_values, self.dtype))
 
     def _added(self, piece: _Piece, total: Any, values: Any) -> Any:
         if self.frame.by_group:
@@ -121,9 +133,8 @@ class InBlocks(Work):
     def _map(self, grid: Grid, inputs: Mapping[str, tuple[Any, Frame]], writes: Frames, body: Body) -> None:
         cuts, results, direct = _cuts(grid, self.xp.block_elements), {}, {}
         for name, frame in writes.items():
-            is_kept = name in self.kept and frame.padding is not None
             for part, buffer in frame.split(name, self.arrays[name]).items():
-                results[part] = result = _Result(buffer, frame, is_kept, grid, cuts)
+                results[part] = result = _Result(buffer, frame, name in self.kept, grid, cuts)
                 # A result that is written early must not be an input of the others.
                 is_safe = name not in self._outs or (len(writes) == 1 and not frame.parts)
                 if is_safe and result.is_elementwise and result.dtype == grid.math:
@@ -136,7 +147,7 @@ class InBlocks(Work):
                 piece = _Piece(self.xp, grid, rows + columns, inputs)
                 terms = dict.fromkeys(results)
                 if piece.pick_rows():
-                    piece.scratch = scratch if piece.picked is None else None
+                    piece.scratch = scratch
                     piece.into = {name: buffer[piece.box] for name, buffer in direct.items() if piece.picked is None}
                     terms = body(piece)
                 for name, result in results.items():

@@ -50,7 +50,7 @@ class Block:
         self.xp, self.grid, self.math, self.box, self.inputs = xp, grid, grid.math, box, inputs
         self.shape = self.live_shape = tuple([span.stop - span.start for span in box])
         self.into: Arrays = {}  # where a result may be computed directly
-        self.scratch: dict[Any, Any] | None = None  # temporaries that pass from block to block
+        self.scratch: dict[Any, Any] = {}  # temporaries that pass from block to block
         self.live, self.group = grid.rows(self)
 
     def __contains__(self, name: str) -> bool:

@@ -15,6 +15,7 @@ from ..dtypes import FLOAT8, ITEMSIZE, NUMPY, name_of
 _NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"}
 _NAMES |= {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"}
 _NAMES |= {"and": "logical_and", "or": "logical_or", "not": "logical_not"}
+_FEW_RUNS = 8
 
 
 class Namespace:
@@ -23,7 +24,7 @@ class Namespace:
     library: Any = np
     style = "numpy"  # picks the rules in expressions/lowering.py
     in_blocks = True  # then values can be looked at, and primitives take `out=`
-    block_elements = 1 << 16
+    block_elements = 1 << 17
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.library, name)
@@ -34,13 +35,13 @@ class Namespace:
             import scipy.special  # slow to import, and few functions need it
 
             return getattr(scipy.special, kind)
-        return _keep if kind == "keep" else self.by_common_name(kind)
+        return _NUMPY_PRIMITIVES.get(kind) or self.by_common_name(kind)
 
     def by_common_name(self, kind: str) -> Callable[..., Any]:
         return getattr(self.library, _NAMES.get(kind, kind))
 
     def full(self, shape: Shape, value: float, dtype: str) -> Any:
-        return self.library.full(shape, value, NUMPY[dtype])
+        return self.library.full(shape, value, NUMPY[dtype]) if shape else self.library.array(value, NUMPY[dtype])
 
     def count(self, start: int, stop: int) -> Any:
         """Integers, of the dtype that the framework indexes with."""
@@ -71,10 +72,11 @@ class Namespace:
     def add_rows(self, table: Any, index: Any, rows: Any) -> Any:
         """`table`, maybe changed in place, with each row added at its index. The indices never fall."""
         firsts = np.flatnonzero(np.diff(index, prepend=-1))
-        if len(firsts) == 1:  # the usual block, and several times quicker
-            table[index[0]] += self.total(rows, (0,))[0]
-        else:
+        if len(firsts) > _FEW_RUNS:
             table[index[firsts]] += np.add.reduceat(rows, firsts, dtype=table.dtype)
+        else:  # the usual block, for which `reduceat` is several times slower
+            for first, run in zip(firsts, np.split(rows, firsts[1:]), strict=True):
+                table[index[first]] += run.sum(0, table.dtype)
         return table
 
     def assign(self, buffer: Any, values: Any) -> None:
@@ -120,4 +122,8 @@ def _keep(condition: Any, values: Any, out: Any = None) -> Any:
     return kept.view(values.dtype) if out is None else out
 
 
+_NUMPY_PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "keep": _keep,
+    "clip": lambda values, low, high, out=None: values.clip(low, high, out=out),
+}
 NUMPY_NAMESPACE = Namespace()

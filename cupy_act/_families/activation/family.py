@@ -9,7 +9,7 @@ from ..._core.family import Family
 from ..._core.plan import Plan, Target
 from ..._core.portable import Work
 from ..gradients import Backward, Forward
-from . import plan, portable
+from . import plan
 from .formula import SAVED_DTYPE, Formula
 
 
@@ -30,6 +30,8 @@ class ActivationForward(Formula, Forward):
         return plan.forward(self, views, kept, target)
 
     def compute(self, work: Work) -> None:
+        from . import portable
+
         portable.activation(self, work)
 
     def for_training(self) -> Family:
@@ -67,6 +69,8 @@ class ActivationBackward(Formula, Backward):
         return plan.backward(self._for(views["x"].dtype, views["dy"].dtype), views, kept, target)
 
     def compute(self, work: Work) -> None:
+        from . import portable
+
         portable.activation(self, work)
 
     def _for(self, x_dtype: str, dy_dtype: str) -> "ActivationBackward":

@@ -1,41 +1,49 @@
-"""An activation's arrays on the grid [*rows, runs, run]: the one shape in which every layout's gates and ups are views."""
+"""An activation on the grid [*rows, runs, run]: the one shape in which every layout's gates and ups are views."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-from ..._core.arrays import Shape, surely
+from ..._core.arrays import Shape, Spec, Specs, surely
 from ..._core.dtypes import FLOATS, math_dtype
+from ..._core.expressions.evaluate import evaluate
 from ..._core.portable import Arrays, Block, Frame, Grid, Work
+from .chain import chain
 from .formula import SAVED_DTYPE, Formula
 
 _GROUPS_PER_ROW = 32  # a block has fewer columns where there are more groups, which bounds their pending sums
 
 
 class Layout:
-    def __init__(self, formula: Formula, work: Work) -> None:
-        self.formula, self.work, inputs = formula, work, work.inputs
-        x = inputs["x"]
+    def __init__(self, formula: Formula, inputs: Specs) -> None:
+        self.formula, self.inputs, x = formula, inputs, inputs["x"]
         self.outer, self.is_packed = x.shape[:-1], formula.gated and "up" not in inputs
         self.width = (x.shape[-1] // 2 if self.is_packed else x.shape[-1]) if x.shape else 1
         self.columns = (self.width // formula.interleave, formula.interleave) if formula.interleave else (1, self.width)
         self.like_y = Frame((*self.outer, *self.columns), padding=0)
-
-        dtype = x.dtype
-        if dtype not in FLOATS:  # it was saved as FP8
-            dtype = formula.x_dtype or inputs["dy"].dtype
-            work.arrays |= {n: work.xp.reinterpret(work.arrays[n], SAVED_DTYPE) for n in ("x", "up") if n in inputs}
-        self.reads = self.frames("")
-        groups = max([frame.shape[0] for frame in self.reads.values() if frame.by_group and work.xp.in_blocks] or [0])
-        self.grid = Grid(
-            self.like_y.shape, math_dtype(dtype), 2, least_rows=1 + groups // _GROUPS_PER_ROW, rows=self._rows()
-        )
+        self.reads = self._frames("")
         if "row_counts" in inputs:
             self.reads["row_counts"] = Frame((*self.outer[:-1], 1, 1, 1))
+        self.writes = {"y": self.like_y, **self._frames("d" if formula.is_gradient else "saved_")}
+        self.has_tables = any(frame.by_group for frame in self.reads.values())
+        math = math_dtype(x.dtype if x.dtype in FLOATS else formula.x_dtype or inputs["dy"].dtype)
+        self._grid = Grid(self.like_y.shape, math, columns=2)
 
-    def frames(self, prefix: str) -> dict[str, Frame]:
+    @staticmethod
+    def of(formula: Formula, work: Work) -> "Layout":
+        # Elsewhere sizes may be symbolic, and cannot be hashed.
+        return _known_layout(formula, *work.inputs.items()) if work.xp.in_blocks else Layout(formula, work.inputs)
+
+    def grid(self, work: Work) -> Grid:
+        if Formula.integer_inputs.isdisjoint(self.inputs):
+            return self._grid
+        groups = self.inputs["group_sizes"].shape[0] if self.has_tables and work.xp.in_blocks else 0
+        return self._grid._replace(least_rows=1 + groups // _GROUPS_PER_ROW, rows=self._rows(work))
+
+    def _frames(self, prefix: str) -> dict[str, Frame]:
         """Of the inputs, or of the results that have their shapes and this before their names."""
-        frames, inputs = {}, self.work.inputs
+        frames, inputs = {}, self.inputs
         for name, (shape, _, _) in inputs.items():
             if name in ("x", "up", "dy"):
                 frame = self.like_y
@@ -59,13 +67,12 @@ class Layout:
             return Frame(columns)
         return (
             Frame((shape[0], *columns), by_group=True)
-            if "group_sizes" in self.work.inputs
+            if "group_sizes" in self.inputs
             else Frame((shape[0], 1, *columns))
         )
 
-    def _rows(self) -> Callable[[Block], tuple[Any, Any]]:
-        xp, outer, sizes = self.work.xp, self.outer, self.work.arrays.get("group_sizes")
-        has_tables = any(frame.by_group for frame in self.reads.values())
+    def _rows(self, work: Work) -> Callable[[Block], tuple[Any, Any]]:
+        xp, outer, sizes = work.xp, self.outer, work.arrays.get("group_sizes")
         if sizes is not None:
             count = math.prod(outer)
             ends = xp.concatenate([xp.count(0, 1), xp.cumsum(xp.counts(sizes, count), 0)])
@@ -82,20 +89,23 @@ class Layout:
                 for axis, size in enumerate(outer):
                     row = row * size + block.positions(axis)
                 tests.append(row < ends[-1])
-                group = xp.searchsorted(ends[1:-1], row, side="right") if has_tables else None
+                group = xp.searchsorted(ends[1:-1], row, side="right") if self.has_tables else None
             return (tests[0] & tests[-1] if tests else None), group
 
         return rows
 
-    def evaluate(self, block: Block, wanted: tuple[str, ...]) -> Arrays:
-        from ..._core.expressions.evaluate import evaluate  # so that importing the package does not pay for it
-        from .chain import chain
-
+    def evaluate(self, wanted: tuple[str, ...], block: Block) -> Arrays:
         return evaluate(block, chain, self.formula, tuple(block.inputs), wanted)
 
 
+@functools.lru_cache(maxsize=256)
+def _known_layout(formula: Formula, *inputs: tuple[str, Spec]) -> Layout:
+    return Layout(formula, dict(inputs))
+
+
 def activation(formula: Formula, work: Work) -> None:
-    layout = Layout(formula, work)
-    frames = {"y": layout.like_y, **layout.frames("d" if formula.is_gradient else "saved_")}
-    wanted = tuple([part for name in work.results for part in frames[name].parts or [name]])
-    work.map(layout.grid, layout.reads, frames, lambda block: layout.evaluate(block, wanted))
+    layout = Layout.of(formula, work)
+    if work.inputs["x"].dtype not in FLOATS:
+        work.arrays |= {n: work.xp.reinterpret(work.arrays[n], SAVED_DTYPE) for n in ("x", "up") if n in work.inputs}
+    wanted = tuple([part for name in work.results for part in layout.writes[name].parts or [name]])
+    work.map(layout.grid(work), layout.reads, layout.writes, functools.partial(layout.evaluate, wanted))

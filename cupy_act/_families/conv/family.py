@@ -8,7 +8,7 @@ from ..._core.family import Family
 from ..._core.plan import Plan, Target
 from ..._core.portable import Work
 from ..gradients import Backward, Forward
-from . import plan, portable
+from . import plan
 from .formula import Conv
 
 
@@ -17,6 +17,8 @@ class _Kernels(Conv):
         return plan.convolution(self, views, target)
 
     def compute(self, work: Work) -> None:
+        from . import portable
+
         portable.convolution(self, work)
 
 

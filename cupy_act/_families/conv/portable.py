@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._core.arrays import surely
 from ..._core.dtypes import math_dtype
+from ..._core.expressions.evaluate import curve
 from ..._core.portable import Arrays, Block, Frame, Grid, Work
 from .formula import MAX_TAPS, Conv
 
@@ -17,14 +18,23 @@ class _Convolution:
         xp, (shape, dtype, _) = work.xp, work.inputs["x"]
         self.math, self.tokens, self.reach = math_dtype(dtype), shape[1], int(work.inputs["weight"].shape[-1]) - 1
         self.weights = [f"weight {k}" for k in range(self.reach + 1)]
-        self.reads = {"weight": Frame(shape[2:], tuple(self.weights)), "bias": Frame(shape[2:])}
+        self.reads = dict.fromkeys((*self.weights, "bias"), Frame(shape[2:]))
+        weight = xp.convert(self.arrays["weight"], self.math).reshape((shape[2], self.reach + 1))
+        self.arrays |= {name: 1 * weight[:, k] for k, name in enumerate(self.weights)}  # dense copies multiply faster
         self.offsets = None
         if "cu_seqlens" in work.inputs:
             ends = xp.counts(self.arrays["cu_seqlens"][1:], self.tokens)
             self.offsets = xp.running_max(xp.concatenate([xp.count(0, 1), ends]))
 
     def only(self, where: Any, values: Any) -> Any:
-        return values if where is None else self.xp.where(where, values, 0)
+        """`values` [sequences, time, channels], with 0 at the times outside `where`."""
+        if where is None or self.xp.surely_all(where):
+            return values
+        if not self.xp.in_blocks:
+            return self.xp.where(where, values, 0)
+        values = 1 * values
+        values[~where[..., 0]] = 0  # several times quicker than `where`
+        return values
 
     def zeros(self, block: Block, times: int) -> Any:
         return self.xp.full((block.shape[0], times, block.shape[2]), 0, self.math)
@@ -37,13 +47,11 @@ class _Convolution:
         array = self.arrays.get(name)
         if array is None or surely(array.shape[0] == 0) or surely(array.shape[1] == 0):
             return self.xp.full((*where.shape, block.shape[2]), 0, self.math)
-        values = array[:, :, block.box[2]][self.only(where, first), self.only(where, times)]
+        values = array[:, :, block.box[2]][self.xp.where(where, first, 0), self.xp.where(where, times, 0)]
         return self.only(where[..., None], self.xp.convert(values, self.math))
 
     def respond(self, block: Block, taps: list[Any], dy: Any, live: Any) -> Arrays:
         """y, and the gradient at the activation's input, as far as they are needed."""
-        from ..._core.expressions.evaluate import curve  # so that importing the package does not pay for it
-
         z = block[self.weights[0]] * taps[0]
         for name, tap in zip(self.weights[1:], taps[1:], strict=True):
             z = z + block[name] * tap
@@ -82,8 +90,10 @@ class _Convolution:
         counts: list[Any] = [None] * len(taps)
         for k, tap in enumerate(taps):
             if not xp.surely_all(is_own := live & (since >= reach - k)):
-                past = self.gathered("history", block, sequence, length + since - (reach - k), live & ~is_own)
-                taps[k], counts[k] = xp.where(is_own[..., None], tap, past), is_own[..., None]
+                counts[k] = is_own[..., None]
+                if length:
+                    past = self.gathered("history", block, sequence, length + since - (reach - k), live & ~is_own)
+                taps[k] = xp.where(counts[k], tap, past) if length else self.only(counts[k], tap)
         return taps, counts
 
     def of_tokens(self, block: Block) -> Arrays:
@@ -135,7 +145,7 @@ class _Convolution:
 
 def convolution(formula: Conv, work: Work) -> None:
     conv, like_x = _Convolution(formula, work), Frame(work.inputs["x"].shape)
-    dweight = conv.reads["weight"]._replace(parts=tuple([f"d{name}" for name in conv.weights]))
+    dweight = conv.reads["bias"]._replace(parts=tuple([f"d{name}" for name in conv.weights]))
     writes = {"y": like_x, "dx": like_x, "dweight": dweight, "dbias": conv.reads["bias"]}
     work.map(Grid(like_x.shape, conv.math, least_rows=2 * MAX_TAPS), conv.reads, writes, conv.of_tokens)
     # Last, because the new history may overwrite the old one.

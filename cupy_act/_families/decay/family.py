@@ -8,7 +8,7 @@ from ..._core.family import Axes, Family
 from ..._core.plan import Plan, Target
 from ..._core.portable import Work
 from ..gradients import Backward, Forward
-from . import plan, portable
+from . import plan
 
 
 class _Decay(Family):
@@ -37,6 +37,8 @@ class _Decay(Family):
         return plan.decay_gate(views, target)
 
     def compute(self, work: Work) -> None:
+        from . import portable
+
         portable.decay_gate(work)
 
 

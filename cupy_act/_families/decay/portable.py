@@ -2,12 +2,11 @@
 
 from ..._core.arrays import surely
 from ..._core.dtypes import math_dtype
+from ..._core.expressions.evaluate import curve
 from ..._core.portable import Arrays, Block, Frame, Grid, Work
 
 
 def decay_gate(work: Work) -> None:
-    from ..._core.expressions.evaluate import curve  # so that importing the package does not pay for it
-
     (shape, dtype, _), (heads,) = work.inputs["x"], work.inputs["a_log"].shape
     columns = heads, 0 if surely(heads == 0) else shape[-1] // heads
     grid = Grid((*shape[:-1], *columns), math_dtype(dtype), columns=2)

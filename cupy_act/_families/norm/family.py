@@ -7,7 +7,7 @@ from ..._core.family import Family
 from ..._core.plan import Plan, Target
 from ..._core.portable import Work
 from ..gradients import Backward, Forward
-from . import plan, portable
+from . import plan
 from .formula import Norm
 
 
@@ -16,6 +16,8 @@ class _Kernels(Norm):
         return plan.norm(self, views, target)
 
     def compute(self, work: Work) -> None:
+        from . import portable
+
         portable.norm(self, work)
 
 

@@ -3,13 +3,12 @@
 from typing import Any
 
 from ..._core.dtypes import math_dtype
+from ..._core.expressions.evaluate import curve
 from ..._core.portable import Arrays, Block, Frame, Grid, Work
 from .formula import Norm
 
 
 def norm(formula: Norm, work: Work) -> None:
-    from ..._core.expressions.evaluate import curve  # so that importing the package does not pay for it
-
     xp, (shape, dtype, _), wanted = work.xp, work.inputs["x"], work.results
     grid = Grid(shape, math_dtype(dtype), whole=(-1,))
 

@@ -9,7 +9,7 @@ from ..._core.family import Axes, Family
 from ..._core.plan import Plan, Target
 from ..._core.portable import Work
 from ..activation.formula import Formula
-from . import plan, portable
+from . import plan
 from .scaling import Scaling
 
 
@@ -56,6 +56,8 @@ class Quantize(Formula, Scaling):
         return plan.quantize(self, self, self.quant_scale, views, kept, target)
 
     def compute(self, work: Work) -> None:
+        from . import portable
+
         portable.quantize(self, self, self.quant_scale, work)
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
@@ -88,6 +90,8 @@ class Dequantize(Scaling):
         return plan.dequantize(self, views, target)
 
     def compute(self, work: Work) -> None:
+        from . import portable
+
         portable.dequantize(self, work)
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:

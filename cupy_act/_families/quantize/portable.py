@@ -69,20 +69,21 @@ def _unswizzled(xp: Namespace, stored: Any, shape: Shape) -> Any:
 
 
 def quantize(formula: Formula, scaling: Scaling, quant_scale: float | None, work: Work) -> None:
-    xp, layout = work.xp, Layout(formula, work)
+    xp, layout = work.xp, Layout.of(formula, work)
+    grid = layout.grid(work)
 
     def y_of(block: Block) -> Any:
-        return xp.convert(layout.evaluate(block, ("y",))["y"], "float32")
+        return xp.convert(layout.evaluate(("y",), block)["y"], "float32")
 
     if scaling.block == "tensor":
-        work.map(layout.grid, layout.reads, {"amax": Frame((), takes_largest=True)}, lambda b: {"amax": abs(y_of(b))})
+        work.map(grid, layout.reads, {"amax": Frame((), takes_largest=True)}, lambda b: {"amax": abs(y_of(b))})
         given = work.arrays.get("quant_scale", quant_scale and xp.full((), quant_scale, "float32"))
         if given is None:
             scale = _scale_for(xp, scaling, work.arrays["amax"])
         else:
             scale = _invertible(xp, xp.convert(given, "float32").reshape(()))
         work.put("scale", scale)
-        work.map(layout.grid, layout.reads, {"data": layout.like_y}, lambda b: {"data": xp.quotient(y_of(b), scale)})
+        work.map(grid, layout.reads, {"data": layout.like_y}, lambda b: {"data": xp.quotient(y_of(b), scale)})
         return
 
     blocks, dtype, scales = scaling.blocks(layout.width), work.results["scale"].dtype, "scale"
@@ -105,7 +106,7 @@ def quantize(formula: Formula, scaling: Scaling, quant_scale: float | None, work
         "data": Frame((*layout.outer, 1, layout.width), padding=0),
         scales: Frame((*layout.outer, 1, blocks), padding=of_zeros),
     }
-    work.map(layout.grid._replace(whole=(-2, -1)), layout.reads, writes, body)
+    work.map(grid._replace(whole=(-2, -1)), layout.reads, writes, body)
     if scales != "scale":
         work.put("scale", _swizzled(xp, work.arrays[scales], dtype))
 

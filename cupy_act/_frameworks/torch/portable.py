@@ -67,6 +67,7 @@ _CPU_PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     "or": torch.maximum,
     "not": lambda condition, out=None: torch.eq(condition, 0, out=condition.new_empty(0) if out is None else out),
     "keep": _keep,
+    "clip": lambda values, low, high, out=None: torch.clamp(values, low.item(), high.item(), out=out),
 }
 
 
