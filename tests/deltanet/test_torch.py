@@ -69,14 +69,6 @@ def test_autocast_changes_no_dtype(make):
     check_autograd(case, torch.autocast("cpu", torch.bfloat16)(lambda **given: case.op(**given)))
 
 
-@on_each_op
-def test_second_derivatives_raise(make):
-    case = make()
-    given, dy = upload(case.arrays, "cpu", FIELDS)
-    with pytest.raises((TypeError, RuntimeError), match="second derivatives"):
-        gradients(case.op(**given), given, dy, create_graph=True)["x"].sum().backward()
-
-
 @on_each_kind
 def test_meta_tensors(make):
     case = make()

@@ -105,20 +105,6 @@ def _total(x):
     return ca.silu(x).sum() + x.square().sum()
 
 
-@pytest.mark.parametrize(
-    "transformed",
-    [
-        pytest.param(lambda x: func.jvp(_total, (x,), (x,)), id="jvp"),
-        pytest.param(func.jacfwd(_total), id="jacfwd"),
-        pytest.param(func.hessian(_total), id="hessian"),
-        pytest.param(func.grad(lambda x: func.grad(_total)(x).sum()), id="grad_of_grad"),
-    ],
-)
-def test_other_derivatives_raise(device, transformed):
-    with pytest.raises((TypeError, ValueError, RuntimeError), match=r"(?i)forward.mode|second|twice"):
-        transformed(torch.ones(16, device=device))
-
-
 def test_a_list_of_tensors_does_not_lose_their_gradient(device):
     x = torch.ones(2, 4, device=device)
     with pytest.raises(TypeError, match=r"silu: row_scale .* use torch\.stack"):

@@ -30,8 +30,8 @@ EXERCISE = """
             ca.silu.quantize(leaf, format=ca.FP8())
         with pytest.raises(ValueError, match="out cannot be used"):
             make_fx(lambda x: ca.silu(x, out=x))(x.clone())(leaf)
-        with pytest.raises(TypeError, match="forward-mode"):
-            torch.func.jvp(ca.silu, (x,), (x,))
+        close(torch.func.jvp(ca.silu, (x,), (x,))[1], slope * x)
+        assert torch.autograd.gradgradcheck(ca.silu, leaf, fast_mode=True)
         torch.jit.save(torch.jit.trace(lambda x: ca.silu(x), x), io.BytesIO())
         pool = torch.zeros(8, 8, dtype=x.dtype)
         torch.compile(lambda x, t: ca.silu(x, out=t[1:4]), backend="aot_eager", fullgraph=True)(x, pool[2:])

@@ -9,6 +9,7 @@ from torch.autograd.graph import increment_version
 
 from ..._core.arrays import CPU, Spec
 from ..._core.dtypes import ITEMSIZE, Array, name_of
+from ..._core.family import family_of
 from ..._core.portable import Namespace
 from ..adapter import Allocator
 from ..buffer import Buffer
@@ -16,6 +17,9 @@ from ..eager import Eager
 from ..registry import Arrays
 from . import internals
 from .portable import CpuNamespace
+
+# Where we work on a tensor's memory. AMD's GPUs also go by "cuda".
+OWN_DEVICES = ("cpu",) if torch.version.hip else ("cpu", "cuda")
 
 
 def _device(number: int) -> torch.device:
@@ -27,7 +31,7 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 
 class NoMemory(TypeError):
-    """A tensor that looks plain is meta, sparse, nested, or wrapped by a transform."""
+    """A tensor that looks plain is meta, sparse, nested, wrapped by a transform, or on another kind of device."""
 
 
 def _address_if_empty(tensor: torch.Tensor) -> int:
@@ -57,15 +61,15 @@ class TorchAdapter(Eager):
         return getattr(torch, name)
 
     def device_number(self, device: torch.device) -> int:
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"cupy_act: a tensor must be on the CPU or a CUDA GPU, got {device}")
+        if device.type not in OWN_DEVICES:
+            raise NoMemory(f"cupy_act: a tensor on {device} cannot be mixed with another framework's arrays")
         return CPU if device.type == "cpu" else device.index
 
     def device_of(self, array: torch.Tensor) -> int:
         return self.device_number(array.device)  # a tensor that is being traced has no address to describe
 
     def has_host_values(self, array: torch.Tensor) -> bool:
-        return self.device_of(array) == CPU and has_memory(array)
+        return array.is_cpu and has_memory(array)
 
     def allocator(self, device: int) -> Allocator:
         return internals.allocator(_device(device))
@@ -115,10 +119,21 @@ def new_like(x: torch.Tensor, spec: Spec) -> torch.Tensor:
     return x.new_empty_strided(spec.shape, spec.strides, dtype=dtype)
 
 
+def checked_results(call: str, arrays: Arrays, outs: Arrays) -> dict[str, Spec]:
+    """The checks that need no memory."""
+    family, x = family_of(call), arrays["x"]
+    results = family.results(*({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs)))
+    for name, tensor in (*arrays.items(), *((family.out_label(name), out) for name, out in outs.items())):
+        if tensor.device != x.device and not (name in family.counts and tensor.device.type == "cpu"):
+            raise ValueError(f"{family.name}: {name} must be on x's device, {x.device}, got {tensor.device}")
+    return results
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
-    """False for fake, sparse, sharded and transformed tensors."""
+    """False for fake, sparse, sharded and transformed tensors, and on other devices."""
     with contextlib.suppress(NoMemory):
-        return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and bool(ADAPTER.describe(tensor))
+        is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        return is_plain and tensor.device.type in OWN_DEVICES and bool(ADAPTER.describe(tensor))
     return False
 
 

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..._core.dtypes import name_of
 from ..._core.family import family_of
 from ..constants import constant, is_dynamo
 from ..registry import Arrays, Runner
-from . import internals
+from . import internals, whole
 from .operators import invoke, refuse_out
 
 
@@ -20,7 +21,7 @@ class Recording(NamedTuple):
     call: str
     inputs: tuple[str, ...]
     results: tuple[str, ...]
-    saves: bool  # False if its backward would only raise
+    is_gradient: bool
     stand_ins: tuple[tuple[int, int], ...]  # the position of an input, and of the result that is saved in its place
     constants: tuple[int, ...]  # the positions of the results without a gradient
 
@@ -38,10 +39,9 @@ def _recording(call: str, /, inputs: tuple[str, ...], for_training: bool) -> Rec
     family = family_of(call := training_call(call) if for_training else call)
     results = family.result_names(inputs)
     stand_ins = {i: results.index(f"saved_{name}") for i, name in enumerate(inputs) if f"saved_{name}" in results}
-    has_gradient = "y" in results and not family.is_gradient
     # Stand-ins stay in the graph, or a second derivative through them would silently be zero.
-    constants = [i for i, name in enumerate(results) if has_gradient and name != "y" and i not in stand_ins.values()]
-    return Recording(call, inputs, results, has_gradient, tuple(stand_ins.items()), tuple(constants))
+    constants = [i for i, n in enumerate(results) if not (family.is_gradient or n == "y" or i in stand_ins.values())]
+    return Recording(call, inputs, results, family.is_gradient, tuple(stand_ins.items()), tuple(constants))
 
 
 def recording_of(call: str, inputs: tuple[str, ...], for_training: bool) -> Recording:
@@ -55,27 +55,37 @@ def _backward_call(call: str, /, wrt: tuple[str, ...], x_dtype: torch.dtype) -> 
 def remember(ctx: Any, recording: Recording, run: Runner, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     """`run` will make the backward call."""
     ctx.call, ctx.inputs, ctx.x_dtype, ctx.run = recording.call, recording.inputs, inputs[0].dtype, run
-    if recording.saves:
-        saved = list(inputs)
-        for position, result in recording.stand_ins:
-            saved[position] = results[result]
-            if getattr(inputs[position], "activation_offloading", False):  # Megatron's offloading hook reads it
-                results[result].activation_offloading = True  # type: ignore[attr-defined]
-        ctx.save_for_backward(*saved)
-    if recording.constants or recording.stand_ins:
+    ctx.differentiable_results = recording.results if recording.is_gradient else None
+    saved = list(inputs)
+    for position, result in recording.stand_ins:
+        saved[position] = results[result]
+        if getattr(inputs[position], "activation_offloading", False):  # Megatron's offloading hook reads it
+            results[result].activation_offloading = True  # type: ignore[attr-defined]
+    ctx.save_for_backward(*saved)
+    if recording.constants or recording.stand_ins or recording.is_gradient:
         ctx.mark_non_differentiable(*(results[position] for position in recording.constants))
         ctx.set_materialize_grads(False)
 
 
-def gradients(ctx: Any, needed: Sequence[bool], dy: Tensor | None) -> list[Tensor | None]:
-    """One for each input. Compiled autograd traces this."""
+def gradients(ctx: Any, needed: Sequence[bool], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """One for each input, from one for each result. Compiled autograd traces this."""
     wrt = tuple([name for name, is_needed in zip(ctx.inputs, needed, strict=True) if is_needed])
+    if ctx.differentiable_results is not None:
+        return _of_a_backward_call(ctx, wrt, incoming)
     call = constant(_backward_call, ctx.call, {"wrt": wrt, "x_dtype": ctx.x_dtype})
-    if dy is None:
+    if (dy := incoming[0]) is None:
         return [None] * len(needed)
     arrays = dict(zip(ctx.inputs, ctx.saved_tensors, strict=True), dy=dy)
     results = (invoke if is_dynamo() else ctx.run)(call, arrays, {})
     return [results.get("d" + name) for name in ctx.inputs]
+
+
+def _of_a_backward_call(ctx: Any, wrt: tuple[str, ...], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Second derivatives have no kernel."""
+    flowing = {name: t for name, t in zip(ctx.differentiable_results, incoming, strict=True) if t is not None}
+    arrays = dict(zip(ctx.inputs, ctx.saved_tensors, strict=True))
+    found = dict(zip(wrt, whole.pulled_back(ctx.call, arrays, wrt, flowing), strict=True)) if flowing else {}
+    return [found.get(name) for name in ctx.inputs]
 
 
 def _results(recording: Recording, run: Runner, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -93,12 +103,13 @@ class CupyAct(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *gradients(ctx, ctx.needs_input_grad[3:], dy)
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, None, *gradients(ctx, ctx.needs_input_grad[3:], incoming)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
-        raise TypeError(f"{family_of(ctx.call).name}: forward-mode derivatives are not supported")
+        """Reached only where the operators have no autograd kernel of ours, which sees a tangent first."""
+        raise TypeError(f"{family_of(ctx.call).name}: this PyTorch allows no forward mode around other transforms")
 
 
 class CupyActTransformable(CupyAct):
@@ -121,6 +132,16 @@ _apply = internals.quick_apply(CupyAct)
 def needs_gradient(call: str, arrays: Arrays, outs: Arrays) -> bool:
     """Raises if it does and there are buffers. TorchDynamo traces this."""
     if not torch.is_grad_enabled() or not any([t.requires_grad for t in (*arrays.values(), *outs.values())]):
+        return False
+    if outs:
+        raise ValueError(constant(refuse_out, call, {"outs": tuple(outs)}))
+    return True
+
+
+def has_tangent(call: str, arrays: Arrays, outs: Arrays) -> bool:
+    """Raises if one has and there are buffers. TorchDynamo traces this."""
+    tensors = *arrays.values(), *outs.values()
+    if not internals.may_have_tangents() or all([forward_ad.unpack_dual(t).tangent is None for t in tensors]):
         return False
     if outs:
         raise ValueError(constant(refuse_out, call, {"outs": tuple(outs)}))

@@ -70,6 +70,11 @@ def may_have_tangents() -> bool:
     return not _has_forward_level or forward_ad._current_level >= 0
 
 
+def is_in_forward_mode() -> bool:
+    """False if that cannot be told."""
+    return _has_forward_level and forward_ad._current_level >= 0
+
+
 def is_in_torch_func() -> bool:
     """False if that cannot be told."""
     return _in_torch_func is not None and _in_torch_func()

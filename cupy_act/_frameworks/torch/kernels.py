@@ -10,12 +10,25 @@ from torch.autograd import forward_ad
 
 from ..._core.arrays import SYMBOLIC_CONDITIONS
 from ..._core.family import family_of
+from ..._families.gradients import Differentiable
 from ..imports import load_missed
-from ..registry import Arrays
-from . import autograd, batching, internals, routes
-from .adapter import new_like, spec_of
+from ..registry import Arrays, Runner
+from . import autograd, batching, internals, routes, whole
+from .adapter import OWN_DEVICES, checked_results, new_like
 from .buffers import is_found_again, need_copies
-from .operators import CALL, LIBRARY, OUT, SNAPSHOT, WRITES, as_kernel, invoke, invoke_and_copy, names_of, refuse_out
+from .operators import (
+    CALL,
+    DUAL,
+    LIBRARY,
+    OUT,
+    SNAPSHOT,
+    WRITES,
+    as_kernel,
+    invoke,
+    invoke_and_copy,
+    names_of,
+    refuse_out,
+)
 
 
 def _is_surely(condition: torch.SymBool) -> bool:
@@ -25,12 +38,8 @@ def _is_surely(condition: torch.SymBool) -> bool:
 
 
 def _fake(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    family, x = family_of(call), arrays["x"]
-    results = family.results(*({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs)))
-    for name, tensor in (*arrays.items(), *((family.out_label(name), out) for name, out in outs.items())):
-        if tensor.device != x.device and not (name in family.counts and tensor.device.type == "cpu"):
-            raise ValueError(f"{family.name}: {name} must be on x's device, {x.device}, got {tensor.device}")
-    return {name: outs[name] if name in outs else new_like(x, spec) for name, spec in results.items()}
+    results = checked_results(call, arrays, outs)
+    return {name: outs[name] if name in outs else new_like(arrays["x"], spec) for name, spec in results.items()}
 
 
 def _with_negation_resolved(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
@@ -40,17 +49,12 @@ def _with_negation_resolved(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     return results | {name: out.copy_(buffers[name]) if out.is_neg() else out for name, out in outs.items()}
 
 
-def _has_tangent(arrays: Arrays, outs: Arrays) -> bool:
-    tensors = *arrays.values(), *outs.values()
-    return internals.may_have_tangents() and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
-
-
 def _through_autograd(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     # Under vmap, and in a graph that was traced without gradients, only this kernel learns that one is needed.
     for_training = autograd.needs_gradient(call, arrays, outs)
-    if outs and _has_tangent(arrays, outs):
-        raise ValueError(refuse_out(call, tuple(outs)))
-    if outs or not (for_training or internals.may_have_tangents()):
+    if autograd.has_tangent(call, arrays, outs):
+        return whole.differentiable(call, arrays)
+    if not for_training:
         with internals.below_autograd():
             return invoke(call, arrays, outs)
 
@@ -60,16 +64,24 @@ def _through_autograd(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
             with redispatching():
                 return invoke(call, arrays, outs)
 
-        return autograd.differentiate(call, arrays, below, routes.run, for_training=for_training)
+        return autograd.differentiate(call, arrays, below, routes.run)
 
 
-def _without_derivatives(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+def _with_tangents(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """They may belong to an outer transform, and cannot all be seen from here."""
+    has_derivatives = isinstance(family_of(call), Differentiable) and arrays["x"].itemsize > 1  # FP8 has none
+    if has_derivatives or any(forward_ad.unpack_dual(t, level=0).tangent is not None for t in arrays.values()):
+        return whole.differentiable(call, arrays)
+    return invoke(call, arrays, outs)
+
+
+def _without_derivatives(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     """Where no autograd kernel of ours has looked first, a derivative that arrives here would be dropped."""
     if outs:
         autograd.needs_gradient(call, arrays, outs)
-    if _has_tangent(arrays, outs):
+    if autograd.has_tangent(call, arrays, outs):
         raise TypeError(f"{family_of(call).name}: forward-mode derivatives of a traced program are not supported")
-    return routes.direct(call, arrays, outs)
+    return run(call, arrays, outs)
 
 
 def _register_public_autograd() -> None:
@@ -83,7 +95,7 @@ def _register_public_autograd() -> None:
         ctx.needed = [tensor.requires_grad for tensor in tensors]
 
     def backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
-        return None, None, autograd.gradients(ctx, ctx.needed, incoming[0])
+        return None, None, autograd.gradients(ctx, ctx.needed, incoming)
 
     torch.library.register_autograd(CALL, backward, setup_context=setup_context, lib=LIBRARY)
 
@@ -128,10 +140,10 @@ def _register(operator: Any) -> None:
     kernel = functools.partial(as_kernel, operator)
     torch.library.register_fake(operator, kernel(_fake), lib=LIBRARY)
     torch.library.register_vmap(operator, batching.vmap_rule(operator), lib=LIBRARY)
-    for backend in ("CPU", "CUDA"):
-        LIBRARY.impl(
-            operator, kernel(routes.direct if internals.HAS_AUTOGRAD_KERNELS else _without_derivatives), backend
-        )
+    backends = dict.fromkeys(map(str.upper, OWN_DEVICES), routes.direct)
+    for backend, run in (*backends.items(), ("CompositeExplicitAutograd", whole.on_another_device)):
+        checked = run if internals.HAS_AUTOGRAD_KERNELS else functools.partial(_without_derivatives, run)
+        LIBRARY.impl(operator, kernel(checked), backend)
     if internals.HAS_AUTOGRAD_KERNELS:
         LIBRARY.impl(operator, kernel(_through_autograd), "Autograd")
     if operator is not CALL:
@@ -150,4 +162,5 @@ if not internals.HAS_AUTOGRAD_KERNELS:
     _register_public_autograd()
 if all(internals.OLD_VMAP):
     LIBRARY.impl(CALL, as_kernel(CALL, batching.old_vmap), "Batched")
+LIBRARY.impl(DUAL, as_kernel(DUAL, _with_tangents), "CompositeImplicitAutograd")
 LIBRARY.impl(SNAPSHOT, torch.clone, "CompositeExplicitAutograd")

@@ -6,6 +6,7 @@ cupy_act::call      gives every result as a new tensor
 cupy_act::write<N>  fills the caller's buffers, whose names follow the inputs', and gives the other results. The
                     compiler works in place only if an operator returns no list, so there is one for each N, and those
                     of its N results that a call does not have are empty
+cupy_act::dual      `call`, where torch.compile traces forward mode
 cupy_act::snapshot  a copy that the compiler cannot drop
 
 `call` takes buffers too, with "out:" before their names. It leaves them as they are, and gives filled copies.
@@ -36,6 +37,7 @@ def _define(name: str, signature: str) -> Any:
 
 
 CALL = _define("call", "(str call, str names, Tensor[] tensors) -> Tensor[]")
+DUAL = _define("dual", "(str call, str names, Tensor[] tensors) -> Tensor[]")
 SNAPSHOT = _define("snapshot", "(Tensor tensor) -> Tensor")
 WRITES = {
     count: _define(
@@ -81,6 +83,12 @@ def invoke(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     return {**outs, **dict(zip(new, values if count > 1 else [values], strict=False))}
 
 
+def invoke_dual(call: str, arrays: Arrays) -> Arrays:
+    """TorchDynamo traces this."""
+    names, _, *new = constant(_packing, call, {"inputs": tuple(arrays), "outs": ()})
+    return dict(zip(new, DUAL(call, names, list(arrays.values())), strict=True))
+
+
 def _result_names(call: str, /, names: str) -> tuple[str, ...]:
     return names_of(call, names).results
 
@@ -116,7 +124,7 @@ def as_kernel(operator: Any, run: Runner) -> Callable[..., Any]:
         results = [values[name] for name in new] + [tensors[0].new_empty(0) for _ in range(count - len(new))]
         return None if count == 0 else results[0] if count == 1 else tuple(results)
 
-    return call_kernel if operator is CALL else write_kernel
+    return call_kernel if operator in (CALL, DUAL) else write_kernel
 
 
 def refuse_out(call: str, /, outs: tuple[str, ...]) -> str:

@@ -1,8 +1,9 @@
-"""The route chooser. A call takes the cheapest of three routes that is right for it:
+"""The route chooser. A call takes the cheapest of four routes that is right for it:
 
-direct    plain tensors                                  launched at once
-recorded  plain tensors, of which one needs a gradient   the same, inside an autograd function
-traced    subclasses, modes, torch.func, no memory       through the registered operators
+direct     plain tensors                                  launched at once
+recorded   plain tensors, of which one needs a gradient   the same, inside an autograd function
+elsewhere  plain tensors on a device without our kernels  either of those, by PyTorch's own operations
+traced     subclasses, modes, torch.func, no memory       through the registered operators
 
 Under torch.compile a call is always traced. When the compiled graph runs, its operator asks here for the direct route.
 """
@@ -14,10 +15,11 @@ from ..constants import is_dynamo
 from ..foreign import run_mixed
 from ..registry import Arrays, Runner, framework_of
 from . import traced
-from .adapter import ADAPTER, NoMemory, has_memory
-from .autograd import differentiate
+from .adapter import ADAPTER, OWN_DEVICES, NoMemory, has_memory
+from .autograd import differentiate, needs_gradient
 from .internals import is_watched
 from .operators import refuse_out
+from .whole import on_another_device
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_grad_enabled = torch.is_grad_enabled
@@ -30,9 +32,21 @@ def _recorded(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
         raise ValueError(refuse_out(call, tuple(outs)))
     x = arrays["x"]
     for name in family_of(call).counts:
-        if name in arrays and not x.is_cpu and ADAPTER.has_host_values(arrays[name]):
+        if name in arrays and not x.is_cpu and ADAPTER.has_host_values(arrays[name]) and has_memory(x):
             return run_mixed(ADAPTER, run, call, arrays, outs)  # so that the upload is saved, and not their tensor
     return differentiate(call, arrays, direct, run)
+
+
+def _are_elsewhere(tensors: list[torch.Tensor]) -> bool:
+    is_plain = all(type(tensor) in _PLAIN_TYPES for tensor in tensors) and not is_watched()
+    return is_plain and tensors[0].device.type not in (*OWN_DEVICES, "meta")
+
+
+def _elsewhere(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """Not through an operator: inside one, a device that builds a graph, such as a TPU, can make no views."""
+    if needs_gradient(call, arrays, outs):
+        return differentiate(call, arrays, on_another_device, run)
+    return on_another_device(call, arrays, outs)
 
 
 def _adopting(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
@@ -43,7 +57,7 @@ def _adopting(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
         return outside_the_graph(run, call, arrays, outs)
     tensors = [value for value in (*arrays.values(), *outs.values()) if isinstance(value, torch.Tensor)]
     if len(tensors) == len(arrays) + len(outs):
-        return traced.run(call, arrays, outs)
+        return (_elsewhere if _are_elsewhere(tensors) else traced.run)(call, arrays, outs)
     if all(map(has_memory, tensors)):
         are_saved = _is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         return run_mixed(ADAPTER, run, call, arrays, outs, are_saved=are_saved)

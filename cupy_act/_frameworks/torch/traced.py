@@ -1,5 +1,6 @@
 """The route through the operators, for whatever records or transforms them. TorchDynamo traces this."""
 
+import sys
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from ..foreign import on_host
 from ..host_values import in_plain_bytes
 from ..imports import load_missed
 from ..registry import Arrays
-from . import internals
+from . import internals, whole
 from .adapter import ADAPTER, has_memory
-from .autograd import CupyActTransformable, differentiate, needs_gradient, training_call
-from .operators import SNAPSHOT, invoke
+from .autograd import CupyActTransformable, differentiate, has_tangent, needs_gradient, training_call
+from .operators import SNAPSHOT, invoke, invoke_dual
 
 
 def _slot(call: str, /, name: str) -> str:
@@ -77,6 +78,8 @@ def as_tensor(call: str, name: str, value: Any, x: Any) -> Tensor:
         slot = constant(_slot, call, {"name": name})
         is_python = isinstance(value, list | tuple | float | int | torch.SymInt | torch.SymFloat)
         value = _from_python(call, name, value, slot) if is_python else _from_numpy(call, name, value)
+        if value.dtype == torch.float64 and x.is_mps:  # which has no such dtype
+            value = value.float()
         return value if slot == "counts" else value.to(x.device)
     # Dynamo takes no sparse tensor itself, and bans `layout` inside an autograd function's backward.
     if value.is_nested or (not is_dynamo() and value.layout != torch.strided):
@@ -91,6 +94,10 @@ def _may_be_transformed(arrays: Arrays) -> bool:
     return not all(has_memory(t) and forward_ad.unpack_dual(t).tangent is None for t in arrays.values())
 
 
+def _is_exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()  # importing it is slow
+
+
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     if not is_dynamo():
         load_missed()
@@ -99,7 +106,14 @@ def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
         if not isinstance(out, Tensor):
             raise TypeError(constant(_needs_tensor, call, {"name": name, "is_out": True}))
     for_training = needs_gradient(call, arrays, outs)
+    # A compiled graph enters forward mode without telling Python, so `call` would not look for tangents.
+    if is_dynamo() and internals.is_in_forward_mode() and (not outs or has_tangent(call, arrays, outs)):
+        return invoke_dual(call, arrays)
+    if not is_dynamo() and not outs and _is_exporting_onnx():
+        return whole.results_of(call, arrays, outs)
     if internals.HAS_AUTOGRAD_KERNELS or outs or is_dynamo() or not _may_be_transformed(arrays):
         return invoke(constant(training_call, call, {}) if for_training else call, arrays, outs)
+    if has_tangent(call, arrays, outs):
+        return whole.differentiable(call, arrays)
     # The autograd kernel that `register_autograd` writes knows neither torch.func nor forward mode.
     return differentiate(call, arrays, invoke, run, for_training=for_training, apply=CupyActTransformable.apply)

@@ -1,0 +1,68 @@
+"""A call as PyTorch's own operations: for devices without our kernels, for ONNX, and for further derivatives."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._core.dtypes import FLOATS
+from ..._core.family import family_of
+from ..._core.portable import Whole
+from ..registry import Arrays
+from . import internals
+from .adapter import checked_results, new_like, spec_of
+from .buffers import refuse_overlaps
+from .portable import TorchNamespace
+
+
+def results_of(call: str, arrays: Arrays, outs: Arrays, style: str = "whole") -> Arrays:
+    """Nothing is written, and the results may be views of each other."""
+    family, x = family_of(call), arrays["x"]
+    results, inputs = checked_results(call, arrays, outs), {name: spec_of(t) for name, t in arrays.items()}
+    on_device = {name: tensor.to(x.device) if name in family.counts else tensor for name, tensor in arrays.items()}
+    work = Whole(TorchNamespace(x.device, style), on_device, inputs, results, {n: outs[n] for n in family.kept(outs)})
+    family.compute(work)
+    return {name: work.arrays[name] for name in results}
+
+
+def on_another_device(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    family, specs = family_of(call), checked_results(call, arrays, outs)
+    for name in family.counts.intersection(arrays):
+        if arrays[name].is_cpu:
+            family.check_counts(name, arrays[name].numpy(), {name: spec_of(t) for name, t in arrays.items()})
+    refuse_overlaps(call, outs)
+    # Copies, because an operator's results must have the strides that it declares, and memory of their own.
+    results = {name: new_like(arrays["x"], specs[name]).copy_(t) for name, t in results_of(call, arrays, outs).items()}
+    return results | {name: out.copy_(results[name].view(out.dtype)) for name, out in outs.items()}
+
+
+def differentiable(call: str, arrays: Arrays) -> Arrays:
+    """Results that autograd and forward mode can follow, to any order."""
+    family = family_of(call)
+    if not family.is_gradient:
+        family.backward((), "float32")  # raises if it has no derivative
+    if "saved_x" in family.result_names(arrays) or spec_of(arrays["x"]).dtype not in FLOATS:
+        raise TypeError(f"{family.name}: forward-mode and second derivatives need x itself; drop save_input")
+    results = results_of(call, arrays, {}, "differentiated")
+    return {n: (t if family.is_gradient or n == "y" else t.detach()).contiguous() for n, t in results.items()}
+
+
+def pulled_back(call: str, arrays: Arrays, wrt: Sequence[str], incoming: Arrays) -> Sequence[Tensor | None]:
+    """The gradients of the inputs in `wrt`, from those of some results."""
+
+    def function(*inputs: Tensor) -> list[Tensor]:
+        results = differentiable(call, arrays | dict(zip(wrt, inputs, strict=True)))
+        return [results[name] for name in incoming]
+
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that the gradient of one input takes no path through another.
+        inputs = [arrays[name].view_as(arrays[name]) for name in wrt]
+        if internals.is_in_torch_func() or not all(tensor.requires_grad for tensor in inputs):
+            with torch.set_grad_enabled(creates_graph):  # this serves all cases but saved-tensor hooks
+                return torch.func.vjp(function, *(arrays[name] for name in wrt))[1](list(incoming.values()))
+        pairs = [pair for pair in zip(function(*inputs), incoming.values(), strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return [None] * len(wrt)
+    results, weights = zip(*pairs, strict=True)
+    return torch.autograd.grad(results, inputs, weights, create_graph=creates_graph, allow_unused=True)

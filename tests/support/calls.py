@@ -1,0 +1,39 @@
+"""One small float64 call of each kind, as an op, its arrays and its options."""
+
+import numpy as np
+import torch
+
+import cupy_act as ca
+
+_random = np.random.default_rng(0)
+
+
+def _floats(**shapes):
+    return {name: _random.standard_normal(shape) for name, shape in shapes.items()}
+
+
+CALLS = {
+    "unary": (ca.gelu, _floats(x=(2, 3), bias=(3,), row_scale=()), {}),
+    "separate": (ca.geglu_tanh, _floats(x=(2, 2), up=(2, 2), up_bias=(2,)), {"limit": 0.7, "clamp_at": "before_bias"}),
+    "interleaved": (ca.swiglu_oai, _floats(x=(2, 4), bias=(4,)), {"interleave": 1, "gate_first": False, "limit": 0.8}),
+    "masked": (ca.situ_glu, _floats(x=(3, 4), bias=(4,), row_scale=(3, 1)) | {"row_mask": np.array([1, 0, 2])}, {}),
+    "groups": (ca.swiglu, _floats(x=(4, 4), bias=(3, 4), row_scale=(4,)) | {"group_sizes": np.array([2, 0, 1])}, {}),
+    "slabs": (ca.mish, _floats(x=(2, 2, 2), bias=(2, 2)) | {"row_counts": np.array([1, 2], np.int32)}, {}),
+    "convolution": (
+        ca.causal_conv1d,
+        _floats(x=(2, 3, 2), weight=(2, 3), bias=(2,), history=(2, 3, 2)),
+        {"activation": "silu"},
+    ),
+    "packed convolution": (
+        ca.causal_conv1d,
+        _floats(x=(1, 6, 2), weight=(2, 1, 3), history=(3, 2, 2)) | {"cu_seqlens": np.array([0, 1, 1, 5])},
+        {"activation": "silu"},
+    ),
+    "l2 norm": (ca.l2_norm, _floats(x=(2, 3)), {}),
+    "gated norm": (ca.gated_rms_norm, _floats(x=(2, 3), gate=(2, 3), weight=(3,)), {"weight_offset": 1}),
+    "decay gate": (ca.decay_gate, _floats(x=(2, 4), a_log=(2,), dt_bias=(4,)), {}),
+}
+
+
+def tensors_of(arrays, device):
+    return {name: torch.tensor(array).to(device) for name, array in arrays.items()}
