@@ -9,6 +9,7 @@ using i32 = int;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
+#define RARELY_CALLED inline __device__ __noinline__
 #define UNROLL _Pragma("unroll")
 #define KEEP_ROLLED _Pragma("unroll 1")
 

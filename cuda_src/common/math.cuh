@@ -7,6 +7,12 @@ template <class T> struct Curve {
   T value, slope;
 };
 
+// The same with more slopes: by the up, and by each parameter in its position. Those that nobody asked for are 0.
+template <class T, int Parameters> struct Surface {
+  T value, slope, up_slope, parameter_slope[Parameters ? Parameters : 1];
+  bool has_large_angle;  // then the numbers are right only if the functor was told to expect one
+};
+
 // Unlike fmin and fmax, these keep a NaN.
 template <class T> DEVICE T nan_min(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> DEVICE T nan_max(T a, T b) { return a > b || a != a ? a : b; }
@@ -28,6 +34,37 @@ DEVICE double exp_times(double factor, double a) { return exp(factor * a); }
 template <class T, class... Rest> DEVICE T polynomial(T x, T c0, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) return c0;
   else return c0 + x * polynomial(x, rest...);
+}
+
+// exp(a) - 1 and exp(a). Near 0 the difference cancels, and a minimax fit takes over. Its relative error is 5e-7.
+DEVICE Curve<double> exp_minus_one(double a) { return {expm1(a), exp(a)}; }
+DEVICE Curve<float> exp_minus_one(float a) {
+  float power = a * 1.44269504f, e = quick_exp2(power);
+  if (magnitude(power) < 127) e += e * fmaf(power, -0.693147182f, a);  // makes up for the rounding of `power`
+  float fit = a * polynomial(a, 1.0f, 0.499993801f, 0.16666837f, 0.041876629f, 0.00833815616f);
+  return {magnitude(a) < 0.35f ? fit : e - 1, e};
+}
+
+// Out of line, so that its registers and its local memory burden no loop that never gets here.
+RARELY_CALLED Curve<float> sine_of_large(float a) { return {sin(a), cos(a)}; }
+
+DEVICE bool is_large_angle(double) { return false; }
+DEVICE bool is_large_angle(float a) { return magnitude(a) > 131072; }
+
+// sin a and cos a. In float the sine is good to 3e-7 of its value + 2e-10, and the cosine to 2e-7.
+// A caller that has ruled out large angles is spared a branch.
+DEVICE Curve<double> sine(double a, bool = true) { return {sin(a), cos(a)}; }
+DEVICE Curve<float> sine(float a, bool may_be_large = true) {
+  // a = n pi + r. Adding 1.5 * 2^23 rounds to a whole number, and leaves its parity in the last bit.
+  float shifted = fmaf(a, 0.318309886f, 12582912.0f), n = shifted - 12582912.0f;
+  float r = fmaf(n, 8.74227766e-8f, fmaf(n, -3.14159274f, a));  // pi in two parts
+  u32 sign = float_bits(shifted) << 31;
+  float square = r * r, signed_r = bits_float(float_bits(r) ^ sign);
+  float odd = polynomial(square, 1.0f, -0.166666597f, 0.0083330581f, -0.000198089503f, 2.60426577e-6f);
+  float even = polynomial(square, 1.0f, -0.499999285f, 0.0416639075f, -0.00138552766f, 2.31787781e-5f);
+  Curve<float> s = {signed_r * odd, bits_float(float_bits(even) ^ sign)};
+  if (may_be_large && is_large_angle(a)) s = sine_of_large(a);  // n may be too far off for the fits
+  return s;
 }
 
 // s(z) and s(z) (1 - s(z)), both through exp(-|z|): nothing overflows, and neither tail cancels.

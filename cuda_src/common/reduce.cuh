@@ -57,3 +57,13 @@ DEVICE void store_column_sums(const Partials& partials, const L& lane, Index ban
     if (threadIdx.y == 0) partials.store(lane, Row<Index>{band}, values);
   }
 }
+
+// Likewise for one sum over the whole block, which goes to the block's row of `partials`.
+template <class Index, class Partials, class T> DEVICE void store_block_sum(const Partials& partials, T (&value)[1]) {
+  if constexpr (!same<Partials, Absent>) {
+    int thread = threadIdx.y * blockDim.x + threadIdx.x;
+    block_barrier();
+    sum_down(value, 0, 1, thread, blockDim.x * blockDim.y);
+    if (thread == 0) partials.store(Row<Index>{Index(blockIdx.x)}, value[0]);
+  }
+}

@@ -1,4 +1,5 @@
-// One pass gives dx, y, the scale's gradient and the bias's. Sums that cross blocks are left for sum_partials.
+// One pass gives dx, y, and the gradients of the scale, the bias and the parameters. Sums that cross blocks are left
+// for sum_partials.
 #pragma once
 #include "common/reduce.cuh"
 #include "kernels/formula.cuh"
@@ -12,16 +13,21 @@ template <class P> struct Backward {
   Tile<P> tile;
   Math bias_sums[P::gated ? 2 * size : size] = {};  // gates, then ups
   Math scale_total[1] = {};
+  ParameterSums<P, decltype(P::function)> function_sums;
+  ParameterSums<P, decltype(P::up_function)> up_function_sums;
 
   DEVICE explicit Backward(const P& p) : p(p), tile(p) {}
 
   // Stores this thread's part of a live row, and returns its part of dscale.
-  template <class Bias> DEVICE Math live_row(const RowInputs<P>& in, const Bias& bias) {
+  template <bool LargeAngles = false, class Band> DEVICE Math live_row(const RowInputs<P>& in, const Band& band) {
+    if constexpr (!LargeAngles && decltype(band.function)::has_angles) {
+      if (has_large_angle(p, tile, in.x, band)) return live_row<true>(in, band);
+    }
     Math dgate[size], dup[size], y[size], dscale = 0;
     UNROLL for (int i = 0; i < size; ++i) {
-      Factors<Math> f = factors(p, in.x, bias, i);
+      auto f = factors<LargeAngles>(p, in.x, band, i);
       Math dy = in.dy.template get<Math>(i), scaled_dy = in.scaled(dy);
-      Math at_gate = f.gate.slope * f.up.value * scaled_dy, at_up = f.gate.value * f.up.slope * scaled_dy;
+      Math at_gate = f.by_gate() * scaled_dy, at_up = f.by_up() * scaled_dy;
       dgate[i] = f.gate_is_clamped ? 0 : at_gate;
       dup[i] = f.up_is_clamped ? 0 : at_up;
       y[i] = in.scaled(f.product());
@@ -30,6 +36,11 @@ template <class P> struct Backward {
       constexpr bool clamps_miss_bias = P::clamp == Clamp::before_bias;
       bias_sums[i] += clamps_miss_bias ? at_gate : dgate[i];
       if constexpr (P::gated) bias_sums[size + i] += clamps_miss_bias ? at_up : dup[i];
+
+      // A clamp of the function's input leaves its parameters their effect. A clamp of its result does not.
+      bool result_is_clamped = P::clamp == Clamp::after_activation && f.gate_is_clamped;
+      if (!result_is_clamped) function_sums.add(tile, i, f.gate, f.up.value * scaled_dy);
+      up_function_sums.add(tile, i, f.up, f.gate.value * scaled_dy);
     }
     p.dx.store(tile.lane, in.where, dgate, dup);
     p.y.store(tile.lane, in.where, y);
@@ -67,23 +78,20 @@ template <class P> struct Backward {
       if (threadIdx.y == 0)
         p.dbias_of_band.store(tile.lane, Row<Index>{tile.band_number}, bias_sums, bias_sums + (P::gated ? size : 0));
     }
-    if constexpr (P::has_dscale_of_block) {
-      int thread = threadIdx.y * blockDim.x + threadIdx.x;
-      block_barrier();  // shared memory changes hands
-      sum_down(scale_total, 0, 1, thread, blockDim.x * blockDim.y);
-      if (thread == 0) p.dscale_of_block.store(Row<Index>{Index(blockIdx.x)}, scale_total[0]);
-    }
+    store_block_sum<Index>(p.dscale_of_block, scale_total);
+    function_sums.store(p.function, tile);
+    up_function_sums.store(p.up_function, tile);
   }
 };
 
 template <class P> DEVICE void activation_backward(const P& p) {
   using Index = typename P::Index;
   Backward<P> work(p);
-  auto bias = load_bias(p, work.tile);
+  auto band = band_inputs(p, work.tile);
   auto fetch = [&](Index row) { return RowInputs<P>(p, work.tile, row); };
   work.tile.for_each_row(fetch, [&](Index row, const RowInputs<P>& in) {
     typename P::Math dscale = 0;
-    if (in.is_live) dscale = work.live_row(in, bias);
+    if (in.is_live) dscale = work.live_row(in, band);
     else if (P::has_padding && row < work.tile.band.end) work.padding_row(in);
     work.finish_dscale(row, in, dscale);
   });

@@ -1,25 +1,57 @@
 // What every activation kernel shares: the loads of one row, and y = scale * f(min(a, limit)) * (clip(u) + offset).
+// A function that `takes_up` gets both: y = scale * f(min(a, limit), clip(u) + offset).
 //
 // P is the struct that the plan generates. Beside what Tile needs, it has the arrays x, bias, scale and mask, the
 // functors `function` and `up_function`, the numbers limit and offset, and a has_ flag for each that may be Absent.
 #pragma once
 #include "common/math.cuh"
 #include "common/pairs.cuh"
-#include "common/tile.cuh"
+#include "kernels/parameters.cuh"
 
 enum class Clamp { none, before_bias, after_bias, after_activation };
 
-// The two factors of one element of y, and whether the clamps let a gradient through.
-template <class Math> struct Factors {
-  Curve<Math> gate, up;
+// The bias of the band's expert. A band of padding has no expert.
+template <class P> DEVICE auto load_bias(const P& p, const Tile<P>& tile) {
+  Row<typename P::Index> expert = {tile.band.expert};
+  decltype(p.bias.load(tile.lane, expert)) bias = {};
+  if (tile.band.begin < tile.band.live_end) bias = p.bias.load(tile.lane, expert);
+  return bias;
+}
+
+// What all rows of a band share.
+template <class Bias, class Function, class UpFunction> struct BandInputs {
+  Bias bias;
+  Function function;
+  UpFunction up_function;
+};
+
+template <class P> DEVICE auto band_inputs(const P& p, const Tile<P>& tile) {
+  auto bias = load_bias(p, tile);
+  auto function = for_band(p.function, tile);
+  auto up_function = for_band(p.up_function, tile);
+  return BandInputs<decltype(bias), decltype(function), decltype(up_function)>{bias, function, up_function};
+}
+
+// The two factors of one element of y, each a Curve or a Surface, and whether the clamps let a gradient through.
+// A function that takes the up is the first factor alone, and the second is 1.
+template <class P, class Gate, class Up> struct Factors {
+  using Math = typename P::Math;
+  Gate gate;
+  Up up;
   bool gate_is_clamped, up_is_clamped;
 
   DEVICE Math product() const { return gate.value * up.value; }
+  DEVICE Math by_gate() const { return gate.slope * up.value; }
+  DEVICE Math by_up() const {
+    if constexpr (P::takes_up) return gate.up_slope;
+    else return gate.value * up.slope;
+  }
 };
 
-template <class P, class X, class Bias> DEVICE auto factors(const P& p, const X& x, const Bias& bias, int i) {
+template <bool LargeAngles, class P, class X, class Band>
+DEVICE auto factors(const P& p, const X& x, const Band& band, int i) {
   using Math = typename P::Math;
-  Factors<Math> f = {{}, {1, 0}, false, false};
+  Factors<P, decltype(band.function(i, Math())), decltype(band.up_function(i, Math()))> f = {{}, {1, 0}, false, false};
   auto clamp_gate = [&]([[maybe_unused]] Clamp position, [[maybe_unused]] Math& a) {
     if constexpr (P::has_limit) {
       if (P::clamp != position) return;
@@ -29,24 +61,35 @@ template <class P, class X, class Bias> DEVICE auto factors(const P& p, const X&
   };
   Math a = x.template gate<Math>(i);
   clamp_gate(Clamp::before_bias, a);
-  if constexpr (P::has_gate_bias) a += bias.template gate<Math>(i);
+  if constexpr (P::has_gate_bias) a += band.bias.template gate<Math>(i);
   clamp_gate(Clamp::after_bias, a);
-  f.gate = p.function(a);
+  if constexpr (!P::takes_up) f.gate = band.function(i, a, Math(), LargeAngles);
   clamp_gate(Clamp::after_activation, f.gate.value);
 
   if constexpr (P::gated) {
     constexpr bool bias_comes_last = P::clamp == Clamp::before_bias;
     Math u = x.template up<Math>(i);
-    if constexpr (P::has_up_bias && !bias_comes_last) u += bias.template up<Math>(i);
+    if constexpr (P::has_up_bias && !bias_comes_last) u += band.bias.template up<Math>(i);
     if constexpr (P::has_limit) {
       f.up_is_clamped = magnitude(u) > p.limit;
       u = nan_max(nan_min(u, p.limit), -p.limit);
     }
-    if constexpr (P::has_up_bias && bias_comes_last) u += bias.template up<Math>(i);
-    f.up = p.up_function(u);
-    if constexpr (P::has_offset) f.up.value += p.offset;
+    if constexpr (P::has_up_bias && bias_comes_last) u += band.bias.template up<Math>(i);
+    auto up = band.up_function(i, u);
+    if constexpr (P::has_offset) up.value += p.offset;
+    if constexpr (P::takes_up) f.gate = band.function(i, a, up.value, LargeAngles);
+    else f.up = up;
   }
   return f;
+}
+
+// Sines of large angles take a slow way. One test for all of a thread's columns costs far less than a branch for each.
+template <class P, class X, class Band>
+DEVICE bool has_large_angle(const P& p, const Tile<P>& tile, const X& x, const Band& band) {
+  bool found = false;
+  UNROLL for (int i = 0; i < Tile<P>::size; ++i)
+    found |= tile.lane.has(i) & factors<false>(p, x, band, i).gate.has_large_angle;
+  return found;
 }
 
 template <class P> struct RowInputs {
@@ -78,23 +121,21 @@ template <class P> struct RowInputs {
   }
 };
 
-// The bias of the band's expert. A band of padding has no expert.
-template <class P> DEVICE auto load_bias(const P& p, const Tile<P>& tile) {
-  Row<typename P::Index> expert = {tile.band.expert};
-  decltype(p.bias.load(tile.lane, expert)) bias = {};
-  if (tile.band.begin < tile.band.live_end) bias = p.bias.load(tile.lane, expert);
-  return bias;
+template <bool LargeAngles = false, class P, class Band>
+DEVICE void compute_row(const P& p, const Tile<P>& tile, const RowInputs<P>& in, const Band& band, typename P::Math* y) {
+  if constexpr (!LargeAngles && decltype(band.function)::has_angles) {
+    if (has_large_angle(p, tile, in.x, band)) return compute_row<true>(p, tile, in, band, y);
+  }
+  UNROLL for (int i = 0; i < Tile<P>::size; ++i) y[i] = in.scaled(factors<LargeAngles>(p, in.x, band, i).product());
 }
 
 // Calls use(row, inputs, y) for each of the thread's rows, with y unrounded, and zero where the row is not live.
 template <class P, class Use> DEVICE void for_each_result(const P& p, const Tile<P>& tile, Use use) {
   using Index = typename P::Index;
-  auto bias = load_bias(p, tile);
+  auto band = band_inputs(p, tile);
   tile.for_each_row([&](Index row) { return RowInputs<P>(p, tile, row); }, [&](Index row, const RowInputs<P>& in) {
     typename P::Math y[Tile<P>::size] = {};
-    if (in.is_live) {
-      UNROLL for (int i = 0; i < Tile<P>::size; ++i) y[i] = in.scaled(factors(p, in.x, bias, i).product());
-    }
+    if (in.is_live) compute_row(p, tile, in, band, y);
     use(row, in, y);
   });
 }

@@ -10,9 +10,17 @@ struct EvenTerms {
   template <class Index> DEVICE Index first_band(Index segment) const { return segment * Index(count); }
 };
 
+// Each band has left a term for each of its tiles.
+template <class Bands> struct TileTerms {
+  Bands bands;
+  i64 tiles;
+
+  template <class Index> DEVICE Index first_band(Index segment) const { return bands.first_band(segment) * Index(tiles); }
+};
+
 // One result. Its element segment * columns + column is the sum of partials[term, column] over the segment's terms.
-// `depth` threads share an element. Terms is EvenTerms or GroupBands. Filter, unless Absent, has a flag for each
-// element, and those without it are left as they are.
+// `depth` threads share an element. Terms is EvenTerms, GroupBands or TileTerms. Filter, unless Absent, has a flag for
+// each element, and those without it are left as they are.
 template <class Math, class Partials, class Terms, class Shape, class Result, class Filter> struct Sum {
   Partials partials;
   Divisor columns;

@@ -23,7 +23,7 @@ CATALOGUE = {
     "squared_relu": Entry("maximum(0, x)**2"),
     "leaky_relu": Entry("where(x > 0, x, slope * x)", {"slope": 0.01}),
     "relu6": Entry("minimum(6, maximum(0, x))"),
-    "hardswish": Entry("x * (minimum(6, maximum(0, x + 3)) / 6)"),
+    "hardswish": Entry("x * ((minimum(3, maximum(-3, x)) + 3) / 6)"),
     "tanh": Entry("tanh(x)"),
     "softplus": Entry("log(1 + exp(x))"),
     "sqrtsoftplus": Entry("sqrt(softplus(x))"),

@@ -24,8 +24,27 @@ def function_of(key: str) -> Function:
     from . import expressions  # so that importing the package does not pay for it
 
     written, names = expressions.written(key)
-    graph, value, (slope,) = expressions.derivatives(key, (expressions.X,))
-    cuda = expressions.functor_source(graph, value, slope, len(names))
-    return Function(
-        expressions.formula_text(written, names), expressions.FUNCTOR, cuda, names, written.has(expressions.UP)
-    )
+    takes_up = written.has(expressions.UP)
+    if takes_up:
+        cuda = _surface_source(key, expressions.FUNCTOR, len(names), ())
+    else:
+        graph, value, (slope,) = expressions.derivatives(key, (expressions.X,))
+        cuda = expressions.functor_source(graph, value, slope, len(names))
+    return Function(expressions.formula_text(written, names), expressions.FUNCTOR, cuda, names, takes_up)
+
+
+@functools.lru_cache(maxsize=256)
+def surface_of(key: str, wanted: tuple[int, ...]) -> Function:
+    """With a functor for kernels/parameters.cuh, which also gives the slopes by the parameters at these positions."""
+    function = function_of(key)
+    name = f"{function.functor}Surface"
+    return function._replace(functor=name, cuda=_surface_source(key, name, len(function.parameters), wanted))
+
+
+def _surface_source(key: str, name: str, parameters: int, wanted: tuple[int, ...]) -> str:
+    from . import expressions
+
+    leaves = expressions.X, expressions.UP, *[("parameter", position) for position in wanted]
+    graph, value, (slope, up_slope, *others) = expressions.derivatives(key, leaves)
+    by_position = dict(zip(wanted, others, strict=True))
+    return expressions.surface_source(name, graph, [value, slope, up_slope, *map(by_position.get, range(parameters))])

@@ -26,6 +26,7 @@ def static(cls: T) -> T:
 class Grads:
     """The gradients of a backward call, under their arrays' names, and the output `y`. Each is None where absent.
 
+    `parameters` has the gradient of each parameter that was an array, under its name.
     Also names the buffers for `out=`. It is no tuple: read it by attribute.
     """
 
@@ -40,13 +41,24 @@ class Grads:
     a_log: Any = None
     dt_bias: Any = None
     y: Any = None
+    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"parameters": {}, **state})  # older pickles lack the field
 
 
 _FIELD_OF_RESULT = {("y" if f.name == "y" else f"d{f.name}"): f.name for f in dataclasses.fields(Grads)}
+del _FIELD_OF_RESULT["dparameters"]
 
 
 def grads_of(results: dict[str, Any]) -> Grads:
-    return Grads(**{_FIELD_OF_RESULT[name]: array for name, array in results.items()})
+    grads = Grads()
+    for name, array in results.items():
+        if name in _FIELD_OF_RESULT:
+            setattr(grads, _FIELD_OF_RESULT[name], array)
+        else:
+            grads.parameters[name.removeprefix("d" + PARAMETER)] = array
+    return grads
 
 
 def buffers_of(op: str, out: Grads | None) -> dict[str, Any]:
@@ -54,4 +66,10 @@ def buffers_of(op: str, out: Grads | None) -> dict[str, Any]:
         return {}
     if not isinstance(out, Grads):
         raise TypeError(f"{op}: out must be a cupy_act.Grads, got {type(out).__name__}")
-    return {name: getattr(out, field) for name, field in _FIELD_OF_RESULT.items() if getattr(out, field) is not None}
+    if not isinstance(out.parameters, dict):
+        raise TypeError(f"{op}: out.parameters must be a dict of buffers by name, got {type(out.parameters).__name__}")
+    buffers = {name: buffer for name, field in _FIELD_OF_RESULT.items() if (buffer := getattr(out, field)) is not None}
+    for name, buffer in out.parameters.items():
+        if buffer is not None:
+            buffers[f"d{PARAMETER}{name}"] = buffer
+    return buffers

@@ -63,6 +63,11 @@ def real(value: float, math: str) -> Field:
     return reals(C_TYPES[math], math, [value])
 
 
+def constant(value: float, math: str) -> Field:
+    """A number in the place of an array."""
+    return reals(f"Constant<{C_TYPES[math]}>", math, [value])
+
+
 def functor(function: Function, parameters: Sequence[float], math: str) -> Field:
     return reals(f"{function.functor}<{C_TYPES[math]}>", math, parameters)
 

@@ -13,6 +13,7 @@ from .tiling import WARP, index_type
 
 _SUM_THREADS = 512
 _TERMS_PER_THREAD = 8
+_SUMS_PER_LAUNCH = 12  # so that they fit the 4 KB of a kernel's parameters
 
 
 class Sum(NamedTuple):
@@ -44,8 +45,9 @@ class Workspace:
         return partials
 
     def add_up(self, target: Target) -> list[Launch]:
-        """No launch or one."""
-        return _sum_partials(self.sums, target)
+        """One launch, unless there are no sums or very many."""
+        starts = range(0, len(self.sums), _SUMS_PER_LAUNCH)
+        return [launch for i in starts for launch in _sum_partials(self.sums[i : i + _SUMS_PER_LAUNCH], target)]
 
 
 def _depth(terms: int, elements: int, columns: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from .._core.arrays import Spec, Specs
 from .._core.dtypes import FLOATS
 from .._core.family import Axes, Family
+from .._core.results import PARAMETER
 
 
 class Differentiable(Family):
@@ -45,6 +46,10 @@ class Backward(Differentiable):
         wanted = [name for name in self.with_gradients(inputs) if self.wrt is None or name in self.wrt]
         return tuple(f"d{name}" for name in wanted) + ("y",) * self.return_output
 
+    def out_label(self, result: str) -> str:
+        name = result.removeprefix("d" + PARAMETER)
+        return super().out_label(result) if name == result else f"out.parameters[{name!r}]"
+
     @classmethod
     def of(cls, forward: Family, **more: Any) -> Self:
         """The backward call with the forward call's options."""
@@ -58,9 +63,8 @@ class Backward(Differentiable):
         present = self.with_gradients(inputs)
         for name in self.wrt or ():
             if name not in present:
-                raise ValueError(
-                    f"{self.name}: wrt must name arrays that have a gradient, {present} here, got {name!r}"
-                )
+                *plain, given = [each.removeprefix(PARAMETER) for each in (*present, name)]
+                raise ValueError(f"{self.name}: wrt must name arrays that have a gradient, {plain} here, got {given!r}")
         return {name: y if name == "y" else inputs[name[1:]] for name in self.result_names(inputs)}
 
     def axes(self, inputs: Specs) -> Axes:

@@ -4,13 +4,14 @@ One autograd function covers the layer, because the order of its backward steps 
 gradient is far larger than the rows, so the second is made last, when only the activation's output is left beside it.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._core.results import Grads
+from .._core.results import PARAMETER, Grads
 from .._frameworks import constant, run
 from .._frameworks.torch import internals
 from .._frameworks.torch.autograd import training_call
@@ -19,7 +20,7 @@ from .._ops.op import Op
 from .products import grouped_affine, grouped_linear, weight_gradient, zero_rows
 
 # x, probs, sizes, ends, down and down_bias; weight and bias, of the op's x; up_weight and up_bias, of its up.
-# Those that the layer lacks are left out.
+# Those that the layer lacks are left out. The op's parameters follow, each with PARAMETER before its name.
 Tensors = dict[str, Tensor]
 
 _PROJECTIONS = (("x", "weight"), ("up", "up_weight"))
@@ -76,10 +77,15 @@ def _op_arrays(tensors: Tensors) -> Tensors:
     return {name: tensors[own] for name, own in (*_OP_ARRAYS, ("group_sizes", "sizes")) if own in tensors}
 
 
+def _parameters(op: Op, names: Collection[str]) -> list[str]:
+    return [name for name in op._parameters if PARAMETER + name in names]
+
+
 def _forward(call: str, tensors: Tensors, *, keep_inputs: bool) -> tuple[Tensor, Tensor, Tensors]:
     """The result, the activation's output, and its inputs as backward takes them."""
     x, ends, arrays = tensors["x"], tensors["ends"], _op_arrays(tensors)
     inputs = {n: grouped_linear(x, tensors[own], ends, zero_padding=False) for n, own in _PROJECTIONS if own in tensors}
+    arrays.update({name: tensor for name, tensor in tensors.items() if name.startswith(PARAMETER)})
     if _scales_late(tensors):
         del arrays["row_scale"]
     results = run(call, {**inputs, **arrays}, {})
@@ -123,7 +129,7 @@ def _through_activation(
     """The gradients of the activation's arrays, and its scaled output if that is needed and was not kept."""
     inputs = {name: saved.pop(f"op_{name}") for name, own in _PROJECTIONS if own in saved}
     projected = [name for name, own in _PROJECTIONS if own in saved and (own in wanted or "x" in wanted)]
-    wrt = (*projected, *[name for name, own in _OP_ARRAYS if own in wanted])
+    wrt = (*projected, *[name for name, own in _OP_ARRAYS if own in wanted], *_parameters(op, wanted))
     recompute = "down" in wanted and "hidden" not in saved
     if not (wrt or recompute):
         return {}, None
@@ -132,8 +138,10 @@ def _through_activation(
     if may_overwrite and inputs["x"].dtype == dy.dtype:
         out = Grads(**{name: inputs[name] for name in projected})
     arrays: dict[str, Any] = {**inputs, **_op_arrays(saved)}
+    arrays.update({name: saved[PARAMETER + name] for name in _parameters(op, saved)})
     grads = op.backward(dhidden, **arrays, wrt=wrt, return_output=recompute, out=out)
     gradients = {own: getattr(grads, name) for name, own in _OP_ARRAYS if own in wanted}
+    gradients.update({PARAMETER + name: gradient for name, gradient in grads.parameters.items()})
     return {**gradients, **{f"op_{name}": getattr(grads, name) for name in projected}}, grads.y
 
 

@@ -1,15 +1,16 @@
 """The modules of `cupy_act.nn`. Pickles store their attributes, so add one only with a default on the class."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.results import PARAMETER
 from .._ops.builtin import get, swiglu
 from .._ops.op import Op
-from .._ops.options import Options, flag, whole_number
+from .._ops.options import flag, whole_number
 from .experts import experts
 from .products import groups
 
@@ -23,18 +24,47 @@ def _op(what: str, op: Op | str) -> Op:
 
 
 class Activation(torch.nn.Module):
-    """An op, or the op of that name, as a module with no state: `Activation("swiglu", limit=7)`."""
+    """An op, or the op of that name, as a module: `Activation("swiglu", limit=7)`.
 
-    def __init__(self, op: Op | str, **options: Unpack[Options]) -> None:
+    A parameter of the op may be a `torch.nn.Parameter`, which is registered under its name and trains, or a plain
+    tensor, which becomes a buffer: `Activation("snake", alpha=torch.nn.Parameter(torch.ones(width)))`.
+    """
+
+    _tensor_names: tuple[str, ...] = ()
+
+    def __init__(self, op: Op | str, **options: Any) -> None:
         super().__init__()
-        self.op = _op("Activation: op", op).with_options(**options)
+        op = _op("Activation: op", op)
+        tensors = {name: options.pop(name) for name in op._parameters if isinstance(options.get(name), Tensor)}
+        self.op = op.with_options(**options)
+        self._tensor_names = tuple(tensors)
+        for name, tensor in tensors.items():
+            if hasattr(self, name):
+                raise ValueError(
+                    f"Activation: {name} is an attribute of the module; rename that parameter of {op.name}"
+                )
+            if tensor.dtype not in _FLOATS:
+                raise TypeError(f"Activation: {name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+            if isinstance(tensor, torch.nn.Parameter):
+                self.register_parameter(name, tensor)
+            else:
+                self.register_buffer(name, tensor)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._tensor_names}
 
     def forward(self, x: Tensor, up: Tensor | None = None, **arrays: Any) -> Tensor:
         """`arrays` are the op's: `bias`, `row_scale`, `group_sizes` and so on."""
+        if self._tensor_names:
+            arrays = {**self._tensors(), **arrays}
         return self.op(x, up, **arrays)
 
     def extra_repr(self) -> str:
-        return repr(self.op)
+        return ", ".join([repr(self.op), *(f"{name}={list(tensor.shape)}" for name, tensor in self._tensors().items())])
+
+
+def _op_and_tensors(activation: Op | Activation) -> tuple[Op, dict[str, Tensor]]:
+    return (activation.op, activation._tensors()) if isinstance(activation, Activation) else (activation, {})
 
 
 class GroupedMLP(torch.nn.Module):
@@ -43,7 +73,7 @@ class GroupedMLP(torch.nn.Module):
     Weights are `[experts, out, in]`. The first projection is `gate_up_proj`; or `gate_proj` and `up_proj` with
     `packed=False`; or `up_proj` alone for a unary activation. The second is `down_proj`. With `bias=True` each has a
     `[experts, out]` bias, such as `down_proj_bias`. `recompute=True` keeps the activation's input for backward but not
-    its output.
+    its output. The tensors of an `Activation` train with the layer, as `activation.<name>`.
     """
 
     gate_up_proj: torch.nn.Parameter
@@ -61,7 +91,7 @@ class GroupedMLP(torch.nn.Module):
         hidden_size: int,
         intermediate_size: int,
         *,
-        activation: Op | str = swiglu,
+        activation: Op | str | Activation = swiglu,
         bias: bool = False,
         packed: bool = True,
         recompute: bool = False,
@@ -72,7 +102,10 @@ class GroupedMLP(torch.nn.Module):
         self.num_experts = whole_number("GroupedMLP: num_experts", num_experts)
         self.hidden_size = whole_number("GroupedMLP: hidden_size", hidden_size)
         self.intermediate_size = whole_number("GroupedMLP: intermediate_size", intermediate_size)
-        self.activation = _op("GroupedMLP: activation", activation)
+        self.activation = (
+            activation if isinstance(activation, Activation) else _op("GroupedMLP: activation", activation)
+        )
+        op, own = _op_and_tensors(self.activation)
         self.packed = flag("GroupedMLP: packed", packed)
         self.recompute = flag("GroupedMLP: recompute", recompute)
         has_bias = flag("GroupedMLP: bias", bias)
@@ -80,11 +113,14 @@ class GroupedMLP(torch.nn.Module):
             raise TypeError(f"GroupedMLP: dtype must be one of {_FLOATS}, got {dtype!r}")
 
         first, width = ["up_proj"], self.intermediate_size
-        if self.activation.is_gated:
+        if op.is_gated:
             first, width = (["gate_up_proj"], 2 * width) if packed else (["gate_proj", "up_proj"], width)
-        if self.activation.with_options(out_dtype=None, padding="zero") != self.activation:
-            raise ValueError(f"GroupedMLP: activation must not set out_dtype or padding, got {self.activation!r}")
-        self.activation(*[np.empty((0, width), np.float32) for _ in first])  # refuses options that do not fit
+        if op.with_options(out_dtype=None, padding="zero") != op:
+            raise ValueError(f"GroupedMLP: activation must not set out_dtype or padding, got {op!r}")
+        # A call without rows refuses the options and the shapes that do not fit.
+        stand_ins: dict[str, Any] = {name: np.empty(tensor.shape, np.float32) for name, tensor in own.items()}
+        sizes = np.zeros(self.num_experts, np.int32) if own else None
+        op(*[np.empty((0, width), np.float32) for _ in first], group_sizes=sizes, **stand_ins)
 
         # Each projection's name, then what the computation calls its weight and its bias.
         self._roles = [(first[0], "weight", "bias"), *[(name, "up_weight", "up_bias") for name in first[1:]]]
@@ -127,6 +163,10 @@ class GroupedMLP(torch.nn.Module):
             if bias is not None:
                 _require_device(f"{name}_bias", bias, x)
                 tensors[bias_role] = bias
+        op, own = _op_and_tensors(self.activation)
+        for name, tensor in own.items():
+            _require_device(f"activation.{name}", tensor, x)
+            tensors[PARAMETER + name] = tensor
 
         tensors["sizes"], tensors["ends"] = groups(sizes, x.shape[0], x.device)
         for role in ("x", "weight", "up_weight", "down"):
@@ -135,7 +175,7 @@ class GroupedMLP(torch.nn.Module):
         if probs is not None:
             # Its gradient is a sum of two parts, which must not each be rounded to 16 bits.
             tensors["probs"] = probs if probs.dtype == torch.float64 else probs.float()
-        return experts(self.activation, tensors, self.recompute)
+        return experts(op, tensors, self.recompute)
 
     def _check_rows(self, x: Tensor, probs: Tensor | None) -> None:
         _require_floats("x", x)
@@ -167,8 +207,9 @@ class GroupedMLP(torch.nn.Module):
         return sizes
 
     def extra_repr(self) -> str:
+        op, _ = _op_and_tensors(self.activation)
         return (
-            f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, activation={self.activation!r}, "
+            f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, activation={op!r}, "
             f"bias={self.down_proj_bias is not None}, packed={self.packed}, recompute={self.recompute}"
         )
 

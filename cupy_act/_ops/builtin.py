@@ -22,6 +22,14 @@ tanh = _UNARY["tanh"]
 softplus = _UNARY["softplus"]
 mish = _UNARY["mish"]
 identity = _UNARY["identity"]
+leaky_relu = _UNARY["leaky_relu"]
+relu6 = _UNARY["relu6"]
+hardswish = _UNARY["hardswish"]
+laplace = _UNARY["laplace"]
+gelu_10 = _UNARY["gelu_10"]
+sqrtsoftplus = _UNARY["sqrtsoftplus"]
+snake = _UNARY["snake"]
+xielu = _UNARY["xielu"]
 
 swiglu = silu.gated()
 quick_geglu = quick_gelu.gated()
@@ -45,6 +53,7 @@ _BY_NAME |= {
     "gelu_python_tanh": gelu_tanh,
     "gelu_pytorch_tanh": gelu_tanh,
     "linear": identity,
+    "prelu": leaky_relu.with_options(slope=0.25),  # torch.nn.PReLU's initial slope
     "relu2": squared_relu,
     "swish": silu,
 }

@@ -4,6 +4,7 @@ import keyword
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
+from .._core.functions import function_of
 from .op import Op
 from .options import COMMON_DEFAULTS, GATED_DEFAULTS, finite
 from .recipe import Recipe
@@ -28,12 +29,15 @@ else:
 
 
 def define(name: str, function: Callable[..., Any], /, **parameters: SupportsFloat) -> DefinedOp:
-    """A unary op from its formula, with all that a built-in op has. The derivative is worked out.
+    """An op from its formula, with all that a built-in op has. The derivative is worked out.
 
         star = define("star_relu", lambda x, s, b: s * cupy_act.math.relu(x) ** 2 + b, s=0.8944, b=-0.4472)
 
     `function` is called once, on symbols, and may use arithmetic, comparisons and `cupy_act.math`. Its arguments
-    after x become options with the defaults given here, and a new value of one compiles nothing.
+    after x become parameters with the defaults given here. A call may give each another number, or an array, which has
+    a gradient; a new value compiles nothing. If the second argument is `up`, the op is gated, and y is f(gate, up):
+
+        blend = define("blend", lambda x, up, t: cupy_act.math.tanh(x * up) + t * x, t=0.5)
     """
     from .tracer import trace  # so that importing the package does not pay for it
 
@@ -50,4 +54,5 @@ def define(name: str, function: Callable[..., Any], /, **parameters: SupportsFlo
         if key in _RESERVED or not key.isidentifier() or keyword.iskeyword(key):
             raise ValueError(f"{what}: the parameter name {key!r} is reserved or no identifier; rename it")
     values: dict[str, float | None] = {key: finite(f"{what}: {key}", value) for key, value in parameters.items()}
-    return DefinedOp(Recipe(name, trace(what, function, sorted(values)), False, values, {}).text)
+    key = trace(what, function, sorted(values))
+    return DefinedOp(Recipe(name, key, function_of(key).takes_up, values, {}).text)

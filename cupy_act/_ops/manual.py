@@ -22,8 +22,17 @@ _GATED_ARGUMENTS = """\
 up, up_bias             the linear half and its bias; without `up`, x is [..., 2H] and holds both halves
 interleave, gate_first  x has k gate columns, then k up columns, and so on; or the ups first
 offset                  added to u last
+"""
+_CLAMP = """\
 limit, clamp_at         f(min(a, limit)) * clip(u, -limit, limit), with the clamp
                         "after_bias", "before_bias" or, for the gate, "after_activation"
+"""
+_CLAMP_OF_TWO_INPUTS = """\
+limit, clamp_at         f(min(a, limit), clip(u, -limit, limit)), with the clamp "after_bias" or "before_bias"
+"""
+_PARAMETERS = """
+{names}: a number, or at a call an array, whose gradient is in Grads.parameters.
+Its shape is () or [1], [H] with a value per column of y, or [E, 1] or [E, H] with a row per expert.
 """
 
 
@@ -47,11 +56,13 @@ def _manual(op: Any) -> str:
     formula, arguments = "f(x + bias)", _ARGUMENTS
     if recipe.gated:
         formula = f"{recipe.gated_formula}, where a and u are the gate and the up, after their bias"
-        arguments += _GATED_ARGUMENTS
+        arguments += _GATED_ARGUMENTS + (_CLAMP_OF_TWO_INPUTS if recipe.takes_up else _CLAMP)
+    if recipe.parameters:
+        arguments += _PARAMETERS.format(names=", ".join(recipe.parameters))
     return (
         f"{recipe.name}{_signature(op)}\n\n"
         f"    y = row_scale * {formula}\n"
-        f"    f(x) = {function_of(recipe.function).formula}\n\n"
+        f"    {recipe.heading} = {function_of(recipe.function).formula}\n\n"
         f"{arguments}\n"
         f"{recipe.name}.backward(dy, <the same arguments>) gives the gradients,\n"
         f"{recipe.name}.quantize(<the same arguments>, format=FP8()) gives y as FP8."

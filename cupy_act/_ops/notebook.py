@@ -22,6 +22,8 @@ _ATOM = 7
 def _name(name: str) -> str:
     if name in _GREEK:
         return f"\\{name}"
+    if (letter := name[:-2]) in _GREEK and name[-2] == "_" and name[-1].isalnum():
+        return f"\\{letter}_{name[-1]}"
     if numbered := re.fullmatch(r"([A-Za-z])_?(\d+)", name):
         return f"{numbered[1]}_{{{numbered[2]}}}"
     escaped = name.replace("_", r"\_")
@@ -67,7 +69,8 @@ def _latex(node: Any, context: int = 0) -> str:
 
 def latex(recipe: Recipe) -> str:
     statements: Any = ast.parse(function_of(recipe.function).formula).body
-    lines = [f"f(x) &= {_latex(statements[0].value)}"]
+    heading = recipe.heading.replace("up", _name("up"))
+    lines = [f"{heading} &= {_latex(statements[0].value)}"]
     lines += [f"{_latex(term.targets[0])} &= {_latex(term.value)}" for term in statements[1:]]
     if recipe.gated:
         lines.insert(0, f"y &= {_latex(ast.parse(recipe.gated_formula, mode='eval').body)}")

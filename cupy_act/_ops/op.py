@@ -6,13 +6,15 @@ from typing import Any, NoReturn, Self, Unpack
 import numpy as np
 
 from .._core.functions import function_of
-from .._core.results import Grads, buffers_of, grads_of
+from .._core.results import PARAMETER, Grads, buffers_of, grads_of
 from .._cuda.source import function_source
 from .._frameworks import constant, run
+from .._frameworks.constants import is_dynamo
+from .._frameworks.registry import lends_memory
 from . import recipe
 from .fp8 import FP8, MXFP8, Quantized, quantized_buffers, scaling_of
 from .manual import InstanceDoc, InstanceSignature, describe
-from .options import Options
+from .options import CallOptions, Options
 
 _NUMBERS = (int, float, np.generic)
 
@@ -45,6 +47,19 @@ def _present(
         arrays["row_counts"] = row_counts
 
 
+def _move_arrays(parameters: tuple[str, ...], options: Any, arrays: dict[str, Any]) -> None:
+    """Moves the parameters that are arrays out of the options, which are constants of the call."""
+    for name in parameters:
+        if name in options and not isinstance(options[name], _NUMBERS) and _is_array(options[name]):
+            arrays[PARAMETER + name] = options.pop(name)
+
+
+def _is_array(value: Any) -> bool:
+    if is_dynamo() and isinstance(value, np.ndarray):
+        return value.ndim > 0  # Dynamo shows a NumPy scalar as an array too
+    return isinstance(value, (list, tuple)) or hasattr(value, "shape") or lends_memory(value)
+
+
 class Op:
     """An activation with its options. Like a NumPy ufunc it is called on arrays, of any supported framework.
 
@@ -53,12 +68,15 @@ class Op:
 
     _text: str = ""  # torch 2.11 reads it from a blank instance when compiled code makes an op
     _plain_call: str
+    _parameters: tuple[str, ...]
 
     __signature__ = InstanceSignature()
 
     def __init__(self, text: str, /) -> None:
         object.__setattr__(self, "_text", text)
-        object.__setattr__(self, "_plain_call", constant(recipe.forward_call, text, {}))
+        plain_call, *parameters = constant(recipe.plain_call_and_parameters, text, {})
+        object.__setattr__(self, "_plain_call", plain_call)
+        object.__setattr__(self, "_parameters", tuple(parameters))
 
     def __call__(
         self,
@@ -72,7 +90,7 @@ class Op:
         group_sizes: Any = None,
         row_counts: Any = None,
         out: Any = None,
-        **options: Unpack[Options],
+        **options: Unpack[CallOptions],
     ) -> Any:
         """The activation of `x`, with x's type and device. `help(op)` has the formula and the arguments."""
         arrays = {"x": x}
@@ -80,7 +98,13 @@ class Op:
             arrays["up"] = up
         if not (bias is up_bias is row_scale is row_mask is group_sizes is row_counts is None):  # spares a call
             _present(arrays, options, None, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
-        call = constant(recipe.forward_call, self._text, options) if options else self._plain_call
+        if options:
+            for name in self._parameters:  # this too spares a call
+                if name in options and type(options[name]) is not float:  # type: ignore[literal-required]
+                    _move_arrays(self._parameters, options, arrays)
+            call = constant(recipe.forward_call, self._text, options)
+        else:
+            call = self._plain_call
         return run(call, arrays, {} if out is None else {"y": out})["y"]
 
     def backward(
@@ -98,15 +122,17 @@ class Op:
         wrt: Sequence[str] | None = None,
         return_output: bool = False,
         out: Grads | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[CallOptions],
     ) -> Grads:
         """The gradients of the forward call with the same arguments, given `dy`, the gradient of its result.
 
-        `wrt` names the gradients wanted, such as `("x",)`; the default is all. `return_output=True` also fills
+        `wrt` names the gradients wanted, such as `("x", "alpha")`; the default is all. `return_output=True` also fills
         `Grads.y` in the same pass. `out=Grads(x=...)` gives buffers for some or all of the results.
         """
         arrays = {"x": x, "dy": dy}
         _present(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
+        if options:
+            _move_arrays(self._parameters, options, arrays)
         call = constant(recipe.backward_call, self._text, {"wrt": wrt, "return_output": return_output, **options})
         return grads_of(run(call, arrays, {} if out is None else buffers_of(self.name, out)))
 
@@ -124,7 +150,7 @@ class Op:
         group_sizes: Any = None,
         row_counts: Any = None,
         out: Quantized | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[CallOptions],
     ) -> Quantized:
         """The forward call, stored as FP8 in the same pass. It has no gradient.
 
@@ -133,7 +159,9 @@ class Op:
         """
         name, arrays = self.name, {"x": x}
         settings = {f"format.{key}": value for key, value in scaling_of(name, format).items()}
-        settings.update(options)
+        if options:
+            _move_arrays(self._parameters, options, arrays)
+            settings.update(options)
         _present(arrays, settings, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         if quant_scale is not None:
             (settings if isinstance(quant_scale, _NUMBERS) else arrays)["quant_scale"] = quant_scale
@@ -159,7 +187,7 @@ class Op:
         return notebook.plot(recipe.recipe_of(self._text), low, high, ax)
 
     def cuda_source(self) -> str:
-        """The CUDA functor that gives f and f', for reading. Its form may change between versions."""
+        """The CUDA functor that gives f and its slopes, for reading. Its form may change between versions."""
         return function_source(function_of(recipe.recipe_of(self._text).function))
 
     def _repr_latex_(self) -> str:

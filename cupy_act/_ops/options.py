@@ -3,19 +3,17 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Literal, SupportsFloat, SupportsIndex, TypedDict
+from typing import Any, Generic, Literal, SupportsFloat, SupportsIndex, TypedDict, TypeVar
 
 import numpy as np
 
 from .._core.dtypes import FLOATS, name_of
 
 Check = Callable[[str, Any], Any]  # from "op: option" and the user's value
+_Parameter = TypeVar("_Parameter")
 
 
-class Options(TypedDict, total=False):
-    alpha: SupportsFloat
-    gate_cap: SupportsFloat
-    up_cap: SupportsFloat | None
+class _SharedOptions(TypedDict, total=False):
     limit: SupportsFloat | None
     clamp_at: Literal["after_bias", "before_bias", "after_activation"]
     offset: SupportsFloat
@@ -24,6 +22,21 @@ class Options(TypedDict, total=False):
     out_dtype: Any
     padding: Literal["zero", "keep"]
     save_input: Literal["e4m3"] | None
+
+
+class _OptionsWith(_SharedOptions, Generic[_Parameter], total=False):
+    alpha: _Parameter
+    beta: _Parameter
+    slope: _Parameter
+    alpha_p: _Parameter
+    alpha_n: _Parameter
+    eps: _Parameter
+    gate_cap: _Parameter
+    up_cap: _Parameter | None
+
+
+Options = _OptionsWith[SupportsFloat]
+CallOptions = _OptionsWith[Any]  # at a call, a parameter may be an array of any framework
 
 
 def _kind_of(value: Any) -> str:

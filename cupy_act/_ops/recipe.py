@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._core.catalogue import CATALOGUE
 from .._core.functions import function_of
+from .._core.results import PARAMETER
 from .._families.activation import ActivationBackward, ActivationForward
 from .._families.quantize import Quantize
 from .options import CHECKS, COMMON_DEFAULTS, GATED_DEFAULTS, finite, finite_positive, flag, gradient_names, number
@@ -50,12 +51,22 @@ class Recipe(NamedTuple):
         return self.function not in CATALOGUE
 
     @property
+    def takes_up(self) -> bool:
+        return function_of(self.function).takes_up
+
+    @property
+    def heading(self) -> str:
+        """What stands before the function's formula."""
+        return "f(x, up)" if self.takes_up else "f(x)"
+
+    @property
     def gated_formula(self) -> str:
         """How the gate a and the up u combine, with the options as they are set."""
-        gate, up = "f(a)", "u"
-        if "limit" in self.options:
-            gate = "min(f(a), limit)" if self.options.get("clamp_at") == "after_activation" else "f(min(a, limit))"
-            up = "clip(u, -limit, limit)"
+        a, up = ("min(a, limit)", "clip(u, -limit, limit)") if "limit" in self.options else ("a", "u")
+        if self.takes_up:
+            return f"f({a}, {up} + offset)" if "offset" in self.options else f"f({a}, {up})"
+        clamps_result = "limit" in self.options and self.options.get("clamp_at") == "after_activation"
+        gate = "min(f(a), limit)" if clamps_result else f"f({a})"
         if not self.is_defined and self.parameters.get("up_cap"):
             up = f"up_cap * tanh({up} / up_cap)"
         return f"{gate} * ({up} + offset)" if "offset" in self.options else f"{gate} * {up}"
@@ -67,6 +78,11 @@ class Recipe(NamedTuple):
                 raise TypeError(f"{self.name}: {key} is not an option of this op, which has {', '.join(self.settings)}")
             check = finite if key in parameters and self.is_defined else CHECKS.get(key, finite)
             (parameters if key in parameters else options)[key] = check(f"{self.name}: {key}", value)
+        if options.get("clamp_at") == "after_activation" and self.takes_up:
+            raise ValueError(
+                f"{self.name}: clamp_at cannot be 'after_activation' for a formula of two inputs, which has no "
+                "activated gate to clamp; write the clamp into the formula"
+            )
         return self._replace(parameters=parameters, options={k: v for k, v in options.items() if v != self.defaults[k]})
 
     def formula(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -120,11 +136,17 @@ def forward_call(text: str, /, **options: Any) -> str:
     return ActivationForward(**recipe_of(text).formula(options)).text
 
 
+def plain_call_and_parameters(text: str, /) -> tuple[str, ...]:
+    """The forward call without options, then the names of the parameters."""
+    return forward_call(text), *recipe_of(text).parameters
+
+
 def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any) -> str:
     recipe = recipe_of(text)
+    names = gradient_names(f"{recipe.name}: wrt", wrt)
     return ActivationBackward(
         **recipe.formula(options),
-        wrt=gradient_names(f"{recipe.name}: wrt", wrt),
+        wrt=names and tuple(PARAMETER + name if name in recipe.parameters else name for name in names),
         return_output=flag(f"{recipe.name}: return_output", return_output),
     ).text
 

@@ -9,7 +9,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._core.expressions.graph import CONDITIONS, LARGEST_CONSTANT, LEAVES, MAX_OPERATIONS, Graph, conditions_taken_by
+from .._core.expressions.graph import (
+    CONDITIONS,
+    LARGEST_CONSTANT,
+    LEAVES,
+    MAX_OPERATIONS,
+    UP,
+    Graph,
+    conditions_taken_by,
+)
 
 _USE_MATH = "build the formula from arithmetic, comparisons and cupy_act.math, as in ca.math.exp(x)"
 _TOO_LARGE = f"a formula may have at most {MAX_OPERATIONS} distinct operations; simplify it, or split it into two ops"
@@ -34,7 +42,7 @@ def _refuse(advice: str) -> Callable[..., NoReturn]:
 
 
 class Expression:
-    """Stands for x, a parameter or a value computed from them, while a formula is traced."""
+    """Stands for x, up, a parameter or a value computed from them, while a formula is traced."""
 
     __slots__ = ("_kind", "_operands")
 
@@ -110,13 +118,19 @@ def apply(kind: str, *operands: Any) -> Expression:
     return Expression(kind, *map(_as_condition, operands[:conditions]), *map(_as_number, operands[conditions:]))
 
 
-def _call(function: Callable[..., Any], parameters: Sequence[str]) -> Any:
+def _call(function: Callable[..., Any], parameters: Sequence[str]) -> tuple[Any, bool]:
+    """The function's result, and whether it takes the up."""
     symbols = {name: Expression("parameter", name) for name in parameters}
     try:
         slots = list(inspect.signature(function).parameters.values())[1:]
     except (TypeError, ValueError):  # written in C
         slots = []
     named = {slot.name: slot for slot in slots if slot.kind not in (slot.VAR_POSITIONAL, slot.VAR_KEYWORD)}
+    takes_up = "up" in named and named["up"].default is named["up"].empty  # with a default it is a constant
+    if takes_up:
+        if slots[0].name != "up":
+            raise UntraceableError("up must be the function's second argument, as in lambda x, up: x * up")
+        symbols["up"] = Expression("up")
     for name, slot in named.items():
         if slot.default is slot.empty and name not in symbols:
             raise UntraceableError(f"the parameter {name} has no value; pass {name}=... to define")
@@ -124,11 +138,13 @@ def _call(function: Callable[..., Any], parameters: Sequence[str]) -> Any:
         if name not in named and all(slot.kind is not slot.VAR_KEYWORD for slot in slots):
             raise UntraceableError(f"the function has no parameter {name}; add it after x, or do not pass it")
     positional = [symbols.pop(n, s.default) for n, s in named.items() if s.kind is s.POSITIONAL_ONLY]
-    return function(Expression("x"), *positional, **symbols)
+    return function(Expression("x"), *positional, **symbols), takes_up
 
 
-def _flatten(result: Expression, parameters: Sequence[str]) -> Graph:
+def _flatten(result: Expression, parameters: Sequence[str], takes_up: bool) -> Graph:
     graph, numbers, operations = Graph(), dict[int, int](), 0
+    if takes_up:
+        graph.add(*UP)  # this marks the formula as one of two inputs, even if it ignores the second
     pending = [result]
     while pending:
         top = pending[-1]
@@ -142,6 +158,8 @@ def _flatten(result: Expression, parameters: Sequence[str]) -> Graph:
             if held[0] not in parameters:
                 raise UntraceableError(f"the parameter {held[0]} belongs to another formula; pass it to define")
             held = [parameters.index(held[0])]
+        if top._kind == "up" and not takes_up:
+            raise UntraceableError("up belongs to another formula; make it this function's second argument")
         size = len(graph.nodes)
         numbers[id(top)] = graph.add(top._kind, *held)
         operations += bool(operands) and len(graph.nodes) > size
@@ -154,12 +172,12 @@ def trace(what: str, function: Callable[..., Any], parameters: Sequence[str]) ->
     """The text of the function's graph."""
     token = _steps.set(itertools.count())
     try:
-        result = _call(function, parameters)
+        result, takes_up = _call(function, parameters)
         if not isinstance(result, Expression):
             raise UntraceableError(
                 f"the function must return an expression of x, got {type(result).__name__}; {_USE_MATH}"
             )
-        return _flatten(_as_number(result), parameters).text(parameters)
+        return _flatten(_as_number(result), parameters, takes_up).text(parameters)
     except UntraceableError as error:
         raise TypeError(f"{what}: {error}") from error
     except Exception as error:

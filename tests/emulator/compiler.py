@@ -40,7 +40,7 @@ def twin_header(path):
     if path == "common/hardware.cuh":
         return (HERE / "hardware.h").read_text()
     if path == "common/base.cuh":
-        return "#define __device__\n#define __forceinline__ inline\n" + read_header(path)
+        return "#define __device__\n#define __noinline__\n#define __forceinline__ inline\n" + read_header(path)
     return read_header(path)
 
 

@@ -25,6 +25,7 @@ BUILTIN(sin) BUILTIN(cos) BUILTIN(tanh) BUILTIN(erf) BUILTIN(erfc)
 inline double pow(double a, double b) { return __builtin_pow(a, b); }
 inline float pow(float a, float b) { return __builtin_powf(a, b); }
 inline float rsqrtf(float a) { return 1 / sqrt(a); }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fabsf(float a) { return __builtin_fabsf(a); }
 inline double copysign(double a, double b) { return __builtin_copysign(a, b); }
 inline float copysignf(float a, float b) { return __builtin_copysignf(a, b); }

@@ -4,12 +4,12 @@ import functools
 
 from ..catalogue import CATALOGUE
 from .calculus import Derivatives, differentiate
-from .cuda import FUNCTOR, functor_source
+from .cuda import FUNCTOR, functor_source, surface_source
 from .graph import UP, Graph, Node, X
 from .parsing import parse
 from .printing import formula_text
 
-__all__ = ["FUNCTOR", "UP", "X", "derivatives", "formula_text", "functor_source", "written"]
+__all__ = ["FUNCTOR", "UP", "X", "derivatives", "formula_text", "functor_source", "surface_source", "written"]
 
 
 def written(key: str) -> tuple[Graph, tuple[str, ...]]:

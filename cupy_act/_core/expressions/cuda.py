@@ -1,6 +1,7 @@
 """An expression as a functor like those in cuda_src/activations. No name that the user chose appears in it."""
 
-import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from .graph import CONDITIONS, LEAVES, Graph
 
@@ -31,36 +32,113 @@ template <class T> struct {name} {{
   }}
 }};
 """
+_SURFACE_FUNCTOR = """\
+#include "activations/softplus.cuh"
+
+template <class T> struct {name} {{
+  static constexpr bool has_angles = {has_angles};
+{members}
+  static DEVICE {name} with({parameters}) {{
+{once}    return {{{kept}}};
+  }}
+
+  DEVICE Surface<T, {count}> operator()([[maybe_unused]] T a, [[maybe_unused]] T u, [[maybe_unused]] bool large) const {{
+{body}    return {{{value}, {slope}, {up_slope}, {{{parameter_slopes}}}, {has_large_angle}}};
+  }}
+}};
+"""
 
 
 def _leaf(kind: str, held: float = 0) -> str:
     if kind != "constant":
-        return "a" if kind == "x" else f"p{held}"
+        return {"x": "a", "up": "u"}.get(kind, f"p{held}")
     underflows = 0 < abs(held) < _SMALLEST_FLOAT  # the compiler would warn
     return f"T(same<T, double> ? {held!r} : 0)" if underflows else f"T({held!r})"
 
 
+class _Variable(NamedTuple):
+    type: str
+    name: str
+    varies: bool  # with the gate or the up
+
+
+class _Statements:
+    """Computes some nodes of a graph. `names` has the C++ expression for each."""
+
+    def __init__(self, graph: Graph, results: Sequence[int]) -> None:
+        self.graph = graph
+        self.variables: dict[str, _Variable] = {}  # by their code, so a curve's value and slope come from one call
+        self.names: dict[int, str] = {}
+        self.varies: dict[int, bool] = {}
+        for number in graph.needed_for(results):
+            kind, *held = graph.nodes[number]
+            operands = graph.operands(number)
+            self.varies[number] = kind in ("x", "up") or any(self.varies[operand] for operand in operands)
+            self.names[number] = _leaf(kind, *held) if kind in LEAVES else self.operation(number, kind, operands)
+
+    def variable(self, type: str, code: str, like: int) -> str:
+        return self.variables.setdefault(code, _Variable(type, f"t{len(self.variables)}", self.varies[like])).name
+
+    def operation(self, number: int, kind: str, operands: Sequence[int]) -> str:
+        names = [self.names[operand] for operand in operands]
+        if kind == "div" and self.graph.value(operands[1]) is not None:
+            names[1] = self.variable("T", names[1], operands[1])  # a literal 0 would draw a warning
+        if curve := _CURVES.get(kind.removesuffix("_slope")):
+            member = ".value" if kind in _CURVES else ".slope"
+            return self.variable("Curve<T>", f"{curve}({names[0]})", number) + member
+        return self.variable("bool" if kind in CONDITIONS else "T", _CODE[kind].format(*names), number)
+
+    def lines(self, *varies: bool) -> str:
+        return "".join(f"    {v.type} {v.name} = {code};\n" for code, v in self.variables.items() if v.varies in varies)
+
+
+class _QuickStatements(_Statements):
+    """Spares each element libm's sine and expm1, and any division by a term of parameters and constants alone."""
+
+    def operation(self, number: int, kind: str, operands: Sequence[int]) -> str:
+        first, last = self.names[operands[0]], self.names[operands[-1]]
+        if kind == "div" and not self.varies[operands[1]]:
+            inverse = self.variable("T", f"reciprocal({last})", operands[1])
+            return inverse if self.graph.value(operands[0]) == 1 else self.variable("T", f"{first} * {inverse}", number)
+        if kind in ("sin", "cos"):
+            code = f"sine({first}, large)" if self.varies[number] else f"sine({first})"
+            return self.variable("Curve<T>", code, number) + (".value" if kind == "sin" else ".slope")
+        if kind in ("expm1", "exp") and self.graph.has(("expm1", *operands)):
+            curve = self.variable("Curve<T>", f"exp_minus_one({first})", number)
+            return curve + (".value" if kind == "expm1" else ".slope")
+        return super().operation(number, kind, operands)
+
+
 def functor_source(graph: Graph, value: int, slope: int, parameters: int) -> str:
-    names: dict[int, str] = {}
-    lines: list[str] = []
+    """For one input, and parameters that are numbers. It gives a Curve."""
+    code = _Statements(graph, [value, slope])
+    members, body = "".join(f"  T p{i};\n" for i in range(parameters)), code.lines(False, True)
+    return _FUNCTOR.format(name=FUNCTOR, members=members, body=body, value=code.names[value], slope=code.names[slope])
 
-    @functools.cache  # a curve's value and slope come from one call
-    def variable(declared_as: str, code: str) -> str:
-        lines.append(f"    {declared_as} t{len(lines)} = {code};\n")
-        return f"t{len(lines) - 1}"
 
-    for number in graph.needed_for([value, slope]):
-        kind, *rest = graph.nodes[number]
-        operands = [names[operand] for operand in graph.operands(number)]
-        if kind == "div" and graph.nodes[rest[1]][0] == "constant":
-            operands[1] = variable("T", operands[1])  # a literal 0, in a branch never taken, would draw a warning
-        if kind in LEAVES:
-            names[number] = _leaf(kind, *rest)
-        elif curve := _CURVES.get(kind.removesuffix("_slope")):
-            names[number] = variable("Curve<T>", f"{curve}({operands[0]})") + (
-                ".value" if kind in _CURVES else ".slope"
-            )
-        else:
-            names[number] = variable("bool" if kind in CONDITIONS else "T", _CODE[kind].format(*operands))
-    members = "".join(f"  T p{i};\n" for i in range(parameters))
-    return _FUNCTOR.format(name=FUNCTOR, members=members, body="".join(lines), value=names[value], slope=names[slope])
+def surface_source(name: str, graph: Graph, results: Sequence[int | None]) -> str:
+    """For kernels/parameters.cuh. `results` are the members of a Surface, or None for a slope that is not wanted.
+
+    The functor's `with` takes the parameters, and computes all that depends on nothing else.
+    """
+    code = _QuickStatements(graph, [result for result in results if result is not None])
+    value, slope, up_slope, *slopes = ["0" if result is None else code.names[result] for result in results]
+    parameters = [_Variable("T", f"p{i}", False) for i in range(len(slopes))]
+    kept = parameters + [variable for variable in code.variables.values() if not variable.varies]
+    sines = [n for n, varies in code.varies.items() if varies and graph.nodes[n][0] in ("sin", "cos")]
+    tests = dict.fromkeys(f"is_large_angle({code.names[graph.nodes[number][1]]})" for number in sines)
+    return _SURFACE_FUNCTOR.format(
+        name=name,
+        has_angles="true" if tests else "false",
+        has_large_angle=" || ".join(tests) or "false",
+        members="".join(f"  {variable.type} {variable.name};\n" for variable in kept),
+        parameters=", ".join(f"T {parameter.name}" for parameter in parameters),
+        once=code.lines(False),
+        kept=", ".join(variable.name for variable in kept),
+        count=len(slopes),
+        body=code.lines(True),
+        value=value,
+        slope=slope,
+        up_slope=up_slope,
+        parameter_slopes=", ".join(slopes),
+    )

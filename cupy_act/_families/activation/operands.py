@@ -5,18 +5,20 @@ from collections.abc import Mapping
 
 from ..._core.arrays import VECTOR_BYTES, Shape, View, Views, ceil_div, dense_strides
 from ..._core.dtypes import math_dtype
-from ..._core.functions import function_of
 from ..._core.plan import Launch, Plan, Target
 from ..._cuda import fields, groups, tiling
 from ..._cuda.fields import ABSENT, C_TYPES, Field
 from ..._cuda.tiling import Bands, Columns, Tiling
 from ..._cuda.workspace import Workspace
 from .formula import Formula
+from .parameters import Functors, parameters_in, per_expert
 
 _LIKE_X = ("x", "up", "dx", "dup", "saved_x", "saved_up")
 _LIKE_Y = ("y", "dy", "data")
 _PER_ROW = ("row_scale", "row_mask", "drow_scale")
 _BIASES = ("bias", "up_bias", "dbias", "dup_bias")
+_REGISTERS = 1 << 16  # of a multiprocessor
+_MOST_HELD = 64  # values of parameters and of their sums that a thread keeps, where it has a choice
 
 
 class Operands:
@@ -42,8 +44,10 @@ class Operands:
         self.outer, self.views = tiling.merge_outer_axes(outer, by_row)
         if may_flatten and len(by_row) == len(views):
             self._flatten()
-        self.biases = {name: _per_expert(v) for name, v in views.items() if name in _BIASES}
-        self.is_per_expert = any(len(views[name].shape) == 2 for name in self.biases)
+        self.biases = {name: per_expert(v) for name, v in views.items() if name in _BIASES}
+        self.parameters = parameters_in(formula, views)
+        self.is_per_expert = any(len(views[name].shape) == 2 for name in (*self.biases, *self.parameters))
+        self.held_per_column = sum(p.values_held for p in self.parameters.values() if p.has_columns)
 
     def _flatten(self) -> None:
         """Dense rows that share nothing are one long row, which has no misaligned starts and only one tail."""
@@ -61,6 +65,8 @@ class Operands:
     def columns(self, vectors: int = 1) -> Columns:
         """Each thread takes `vectors` 16-byte vectors' worth of x, or with 0 a single access."""
         one_vector = VECTOR_BYTES // max(self.views["x"].itemsize, 2)
+        while one_vector > 1 and one_vector * self.held_per_column > _MOST_HELD:
+            one_vector //= 2
         like_x = [v for name, v in self.views.items() if name in _LIKE_X]
         chunk = tiling.common_chunk([v for name, v in self.views.items() if name in _LIKE_Y] or like_x, one_vector)
         run = self.formula.interleave
@@ -149,14 +155,18 @@ class Operands:
         types: Mapping[str, str] | None = None,
         shared_bytes: int = 0,
         resident: int = 1024,
+        partials: Mapping[str, View] = {},
     ) -> Launch:
-        """The kernel `name`, with what the formula needs and its own `members` and `constants`."""
+        """The kernel `name`, with what the formula needs and its own `members` and `constants`.
+
+        `resident` is for a call without parameter arrays. `partials` take the parts of those arrays' gradients.
+        """
         formula, views, math, chunk = self.formula, self.views, self.math, tiles.columns.chunk
-        function = function_of(formula.function)
-        up_function = function_of("identity" if formula.up_cap is None else "soft_cap")
+        functors = Functors(self.parameters, partials, math, chunk)
+        (function, functor), (up_function, up_functor) = functors.of_gate(formula), functors.of_up(formula)
         scale = fields.values(views.get("row_scale"))
         if formula.scale is not None:
-            scale = fields.reals(f"Constant<{C_TYPES[math]}>", math, [formula.scale])
+            scale = fields.constant(formula.scale, math)
         return tiling.launch_tiles(
             name,
             tiles,
@@ -165,6 +175,7 @@ class Operands:
             types={"Math": C_TYPES[math], "Index": self.index_type, **(types or {})},
             constants={
                 "gated": formula.gated,
+                "takes_up": function.takes_up,
                 "clamp": f"Clamp::{'none' if formula.limit is None else formula.clamp_at}",
                 "has_gate_bias": "bias" in self.biases,
                 "has_up_bias": ("bias" if self.is_packed else "up_bias") in self.biases,
@@ -177,16 +188,21 @@ class Operands:
                 "bias": self.pair(self.biases.get("bias"), self.biases.get("up_bias"), chunk),
                 "scale": scale,
                 "mask": fields.values(views.get("row_mask")),
-                "function": fields.functor(function, formula.parameters, math),
-                "up_function": fields.functor(up_function, [formula.up_cap] if formula.up_cap else [], math),
+                "function": functor,
+                "up_function": up_functor,
                 "limit": fields.real(formula.limit, math) if formula.limit else ABSENT,
                 "offset": fields.real(formula.offset, math) if formula.offset else ABSENT,
                 **members,
             },
             functions=(function, up_function),
             shared_bytes=shared_bytes,
-            resident=resident,
+            resident=self.leaving_room_for_parameters(resident, tiles.columns),
         )
+
+    def leaving_room_for_parameters(self, resident: int, columns: Columns) -> int:
+        """Fewer resident threads, so that each has a register more for every value that it holds for them."""
+        held = sum(p.values_held * (columns.per_thread if p.has_columns else 1) for p in self.parameters.values())
+        return _REGISTERS * resident // (_REGISTERS + held * resident)
 
     def plan(self, *launches: Launch, stretches: bool = True) -> Plan:
         return Plan((*self.preparation, *launches), self.rows, self.workspace.size, stretches and self.stretches)
@@ -196,8 +212,3 @@ def _per_row(view: View, outer: Shape) -> View:
     if view.shape[: len(outer)] == outer:
         return view.reshaped(outer, view.strides[: len(outer)])
     return view.reshaped(outer, dense_strides(outer, view.strides[0] if view.shape else 0))
-
-
-def _per_expert(bias: View) -> View:
-    bias = bias.with_columns()
-    return bias if len(bias.shape) == 2 else bias.reshaped((1, *bias.shape), (0, *bias.strides))

@@ -9,6 +9,7 @@ from ..._cuda.tiling import Bands, Tiling
 from ..._cuda.workspace import Sum
 from .formula import SAVED_DTYPE, Formula
 from .operands import Operands
+from .parameters import Parameter
 
 
 def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
@@ -46,9 +47,13 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
     operands = Operands(formula, {**views, **codes}, target)
     dscale = views.get("drow_scale")
     sums_all_rows = dscale is not None and not dscale.shape and len(views["x"].shape) > 1
-    sums_columns = "dbias" in views or "dup_bias" in views
-    tiles = _backward_tiling(operands, sums_down=sums_columns or sums_all_rows, sums_rows=dscale is not None)
-    if not (sums_columns or sums_all_rows):
+    sums_biases = "dbias" in views or "dup_bias" in views
+    learned = [parameter for parameter in operands.parameters.values() if parameter.gradient]
+    sums_down = sums_biases or sums_all_rows or bool(learned)
+    if sums_down:
+        tiles = _summing_tiling(operands, learned, sums_biases, sums_all_rows)
+    else:
+        tiles = _backward_tiling(operands, sums_rows=dscale is not None)
         is_narrow = tiles.columns.is_scattered and tiles.row_lanes >= tiles.across and not operands.is_transposed
         turns = 4 if is_narrow and target.prefetch_bytes else _turns(operands, kept)  # a short row is little work
         tiles = operands.prefetching(tiling.with_turns(tiles, turns, operands.rough_rows, target))
@@ -63,7 +68,9 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         "dbias_of_band": operands.pair(dbias[0], dbias[1], chunk),
         **_scale_sums(operands, tiles, bands, sums_all_rows, "drow_scale" in kept),
     }
-    values_per_thread = tiles.columns.per_thread * (1 + formula.gated) if sums_columns else dscale is not None
+    # Shared memory serves one sum after another.
+    summed_together = 1 + formula.gated if sums_biases else any(parameter.has_columns for parameter in learned)
+    values_per_thread = tiles.columns.per_thread * summed_together or (sums_down or dscale is not None)
     launch = operands.launch(
         "activation_backward",
         tiles,
@@ -71,10 +78,11 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         members,
         {"keep_y": "y" in kept, "keep_dscale": "drow_scale" in kept},
         shared_bytes=tiles.threads * values_per_thread * ITEMSIZE[operands.math],
-        resident=_resident_threads(formula, tiles, sums_columns),
+        resident=_resident_threads(formula, tiles, sums_biases, bool(learned)),
+        partials=_parameter_sums(operands, tiles, bands),
     )
     finish = operands.workspace.add_up(target)
-    return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums_columns))
+    return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums_down))
 
 
 def _turns(operands: Operands, kept: frozenset[str]) -> int:
@@ -83,40 +91,61 @@ def _turns(operands: Operands, kept: frozenset[str]) -> int:
     return 4 if is_costly else 1
 
 
-def _resident_threads(formula: Formula, tiles: Tiling, sums_columns: bool) -> int:
+def _resident_threads(formula: Formula, tiles: Tiling, sums_biases: bool, sums_parameters: bool) -> int:
     """As many as leave each thread the registers that it needs."""
-    if tiles.height == tiles.down and not sums_columns:
+    if tiles.height == tiles.down and not (sums_biases or sums_parameters):
         return 1024 if tiles.columns.is_scattered else 1280
-    return (768 if formula.gated else 1024) - 256 * (tiles.columns.is_scattered or sums_columns)
+    return (768 if formula.gated else 1024) - 256 * (tiles.columns.is_scattered or sums_biases)
 
 
-def _backward_tiling(operands: Operands, *, sums_down: bool, sums_rows: bool) -> Tiling:
-    columns, target = operands.columns(), operands.target
-    lanes = tiling.TRANSPOSED_LANES if operands.is_transposed else summing.SUMMING_LANES
-    if sums_down:
-        band_bytes = operands.width * (1 + operands.formula.gated) * ITEMSIZE[operands.math]
-        interleaves = operands.has_plain_bands and not operands.is_transposed
-        in_bands = summing.in_interleaved_bands if interleaves else summing.in_tall_bands
-        tiles = in_bands(tiling.narrow(columns, lanes, operands.rows, target), operands.rows, band_bytes, target)
-        return tiles._replace(ahead=0) if "row_mask" in operands.given else tiles  # masked rows stay unread
+def _backward_tiling(operands: Operands, *, sums_rows: bool) -> Tiling:
+    columns = operands.columns()
     if operands.is_transposed:
-        return tiling.narrow(columns, lanes, operands.rough_rows, target)
+        return tiling.narrow(columns, tiling.TRANSPOSED_LANES, operands.rough_rows, operands.target)
     return tiling.reducing_rows(columns) if sums_rows else tiling.independent(columns)
 
 
-def _bias_sums(operands: Operands, name: str, bands: Bands) -> View | None:
-    """Where each band's column sums go."""
-    result = operands.biases.get(name)
-    if result is None:
-        return None
-    count = bands.count(operands.rows)
-    is_per_expert = len(operands.given[name].shape) == 2
+def _summing_tiling(operands: Operands, learned: list[Parameter], sums_biases: bool, sums_all_rows: bool) -> Tiling:
+    """For sums down the rows, of which each band leaves its part in the workspace."""
+    target, lanes = operands.target, tiling.TRANSPOSED_LANES if operands.is_transposed else summing.SUMMING_LANES
+    tiles = tiling.narrow(operands.columns(), lanes, operands.rows, target)
+    band_values = operands.width * (1 + operands.formula.gated) * (sums_biases or sums_all_rows)
+    band_values += sum(operands.width if parameter.has_columns else tiles.tiles for parameter in learned)
+    if learned:
+        # The grid should be whole waves. The target counts two blocks for each multiprocessor, but more may fit.
+        resident = _resident_threads(operands.formula, tiles, sums_biases, True)
+        _, blocks = tiles.launch_bounds(operands.leaving_room_for_parameters(resident, tiles.columns))
+        target = target._replace(summing_blocks=target.summing_blocks * blocks // 2)
+    interleaves = operands.has_plain_bands and not operands.is_transposed
+    in_bands = summing.in_interleaved_bands if interleaves else summing.in_tall_bands
+    tiles = in_bands(tiles, operands.rows, band_values * ITEMSIZE[operands.math], target)
+    return tiles._replace(ahead=0) if "row_mask" in operands.given else tiles  # masked rows stay unread
+
+
+def _band_sums(operands: Operands, result: View, is_per_expert: bool, bands: Bands, parts: int = 1) -> View:
+    """Where the bands leave their sums for `result`, [experts, columns]. Each band leaves `parts` rows."""
+    count = bands.count(operands.rows) * parts
     segments, terms = (bands.segments, bands.uneven_terms) if is_per_expert else (1, None)
     if count == segments and terms is None:
         return result
-    partials = operands.workspace.take((count, operands.x_width), operands.math)
+    if terms and parts > 1:
+        terms = fields.record("TileTerms", [terms], terms, fields.integer(parts))
+    partials = operands.workspace.take((count, result.shape[-1]), operands.math)
     operands.workspace.sums.append(Sum(partials, result, segments, terms))
     return partials
+
+
+def _bias_sums(operands: Operands, name: str, bands: Bands) -> View | None:
+    result = operands.biases.get(name)
+    return result and _band_sums(operands, result, len(operands.given[name].shape) == 2, bands)
+
+
+def _parameter_sums(operands: Operands, tiles: Tiling, bands: Bands) -> dict[str, View]:
+    return {
+        name: _band_sums(operands, p.gradient, p.is_per_expert, bands, 1 if p.has_columns else tiles.tiles)
+        for name, p in operands.parameters.items()
+        if p.gradient
+    }
 
 
 def _scale_sums(

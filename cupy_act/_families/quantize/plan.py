@@ -90,7 +90,7 @@ def _one_value(view: View) -> Field:
 
 
 def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None, views: Views) -> Plan:
-    given = ABSENT if quant_scale is None else fields.reals("Constant<float>", "float32", [quant_scale])
+    given = ABSENT if quant_scale is None else fields.constant(quant_scale, "float32")
     given = _one_value(views["quant_scale"]) if "quant_scale" in views else given
     shared = {
         "given_scale": given if given is ABSENT else fields.record("GivenScale", [given], given),

@@ -118,8 +118,11 @@ def workspace_bound(family: Family, inputs: Specs, target: Target) -> Any:
         sums = [spec for name, spec in results.items() if len(x) < 2 or labels[name] != labels["x"]]
         if sums:
             # Partial sums keep to their budgets, but each tile, group and result has at least one of its own.
-            least = math.prod(x) // 128 + 2 * (groups + 1) * math.prod(x[-1:]) + sum(math.prod(s.shape) for s in sums)
-            bound += 3 * target.partial_sum_bytes + 16 * least
+            has_slabs = len(x) == 3 and any(len(spec.shape) == 2 for spec in inputs.values())
+            bands = groups + 1 + (x[0] if has_slabs else 0)
+            least = math.prod(x) // 128 + sum(math.prod(spec.shape) for spec in sums)
+            least += max(len(sums), 2) * bands * math.prod(x[-1:])
+            bound += 3 * target.partial_sum_bytes + 16 * least + 128 * len(sums)
     return bound
 
 

@@ -23,13 +23,18 @@ def _load(text: str) -> Context:
     return tuple(names), tuple((name, STATIC_TYPES[kind](**fields)) for name, (kind, fields) in static.items())
 
 
+def _is_present(field: Any) -> bool:
+    """To torch, None is a leaf, and vmap refuses it. An empty dict would not match the trees in stored programs."""
+    return field is not None and not (isinstance(field, dict) and not field)
+
+
 def _register(container: Any) -> None:
     array_fields = [field.name for field in dataclasses.fields(container) if not field.metadata.get("static")]
     static_fields = [field.name for field in dataclasses.fields(container) if field.metadata.get("static")]
+    required = [field.name for field in dataclasses.fields(container) if not field.kw_only]
 
     def flatten(value: Any) -> tuple[list[Any], Context]:
-        # To torch, None is a leaf, and vmap refuses it.
-        names = tuple([name for name in array_fields if getattr(value, name) is not None])
+        names = tuple([name for name in array_fields if _is_present(getattr(value, name))])
         static = tuple([(name, getattr(value, name)) for name in static_fields if getattr(value, name) is not None])
         return [getattr(value, name) for name in names], (names, static)
 
@@ -39,7 +44,7 @@ def _register(container: Any) -> None:
 
     def unflatten(leaves: Iterable[Any], context: Context) -> Any:
         return container(
-            **{**dict.fromkeys(array_fields), **dict(zip(context[0], leaves, strict=True)), **dict(context[1])}
+            **{**dict.fromkeys(required), **dict(zip(context[0], leaves, strict=True)), **dict(context[1])}
         )
 
     PYTREE.register_pytree_node(
