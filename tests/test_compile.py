@@ -129,6 +129,36 @@ def defined_functions():
         op.backward(zeros(2, 1 if op.is_gated else 2), zeros(2, 2, dtype=dtype), return_output=True)
 
 
+def learning_main_job():
+    x, column, one = zeros(512, 2048), zeros(2048, dtype="f4"), zeros(1, dtype="f4")
+    ca.leaky_relu.backward(x, x, slope=one)
+    ca.xielu.backward(x, x, alpha_p=column, alpha_n=one)
+    ca.snake.backward(x, x, alpha=column, beta=column)
+
+
+def learning_others():
+    m, x, sizes = ca.math, zeros(4, 32), zeros(3, dtype="i4")
+    odd = ca.define("odd", lambda x, up, p, q: m.where(p > 0, m.cos(x * up) / p, m.sin(q) + x / 0), p=1, q=2)
+    odd.backward(x, x, x, p=zeros(3, 1), group_sizes=sizes, limit=2, return_output=True)
+    odd(zeros(4, 32, dtype="f8"))
+    ca.define("first", lambda x, up: x)(x)
+    ca.situ_glu.quantize(x, gate_cap=zeros(3, 16), up_cap=zeros(), group_sizes=sizes, format=ca.FP8())
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+@pytest.mark.parametrize("calls", [learning_main_job, learning_others])
+def test_parameters_and_two_inputs_compile_without_a_warning(calls, architecture):
+    test_compiles_without_a_warning(calls, architecture)
+
+
+def test_gradients_of_parameters_need_no_division_atomics_or_local_memory():
+    for kernel in kernels_of(learning_main_job):
+        # What comes before the entry is the sine of large angles, which is out of line.
+        ptx = compile_for(kernel, 90, ptx=True)[0].decode().partition(".entry")[2]
+        assert "ld.global" in ptx
+        assert not re.search(r"\.local|\batom\.|\bred\.|\bdiv\.\S*f32", ptx), kernel.name
+
+
 @pytest.mark.parametrize("architecture", [75, 80, 90, 120])
 @pytest.mark.parametrize("calls", [main_job, awkward_layouts, every_function, defined_functions])
 def test_compiles_without_a_warning(calls, architecture):

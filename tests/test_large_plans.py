@@ -13,7 +13,7 @@ from tests.emulator.nvrtc import compile_for, kernels_of
 from tests.fp8 import checks as fp8
 from tests.support import checks
 from tests.support.backends import BACKENDS, Emulated
-from tests.support.cases import BF16, F32, F64, SILU, SWIGLU, column_slice, inputs, normal
+from tests.support.cases import BF16, F32, F64, SILU, SUBJECTS, SWIGLU, column_slice, inputs, normal, parameter
 
 TINY_CARD = Target(busy_blocks=1, summing_blocks=8, processors=2, prefetch_bytes=1 << 12)
 PREFETCHES, INTERLEAVES = "has_ahead = true", "interleaves = true"
@@ -61,6 +61,10 @@ CALLS = {
     "pairs": (INTERLEAVES, activation(SWIGLU, (1100, 128), options={"interleave": 1}, bias=F32)),
     "runs": (INTERLEAVES, activation(SWIGLU, (520, 256), options={"interleave": 32}, bias=F32)),
     "one scale": (INTERLEAVES, activation(SWIGLU, (530, 256), extra={"row_scale": normal(())})),
+    "parameters": (
+        INTERLEAVES,
+        activation(SUBJECTS["snake"], (1100, 256), extra={"alpha": parameter(256), "beta": parameter(1)}),
+    ),
     "rms": (INTERLEAVES, deltanet.rms((3, 701, 128)).stored(column_slice).check),
     "decay": (INTERLEAVES, deltanet.decay((2, 555, 256)).check),
 }

@@ -30,6 +30,10 @@ UNARY = {
     **dict.fromkeys(
         ["gelu", "gelu_tanh", "relu", "squared_relu", "sigmoid", "tanh", "softplus", "mish", "identity"], ""
     ),
+    **dict.fromkeys(["relu6", "hardswish", "laplace", "gelu_10", "sqrtsoftplus"], ""),
+    "leaky_relu": "slope=0.01, ",
+    "snake": "alpha=1.0, beta=1.0, ",
+    "xielu": "alpha_n=0.8, alpha_p=0.8, beta=0.5, eps=-1e-06, ",
 }
 GATED = {
     "swiglu": f"alpha=1.0, {CLAMP}",
@@ -74,7 +78,7 @@ SIGNATURES = {
     "define": "name, function, /, **parameters",
     "FP8": "dtype='e4m3', block=128, pow2=False, amax_floor=1e-10, scale_layout='row_major'",
     "MXFP8": "dtype='e4m3', scale_layout='row_major'",
-    "Grads": "*, " + ", ".join(f"{name}=None" for name in GRADS),
+    "Grads": "*, " + ", ".join(f"{name}=None" for name in GRADS) + ", parameters=<factory>",
     "Quantized": "data, scale, *, amax=None, format=None",
     "Quantized.dequantize": "self",
     "nn.Activation": "op, **options",
@@ -141,7 +145,7 @@ def test_attributes():
     assert public(ca.swiglu) == {"name", "is_gated", *methods}
     for name in LAYERS:
         assert public(getattr(ca, name)) == {"name", "backward"}
-    assert public(ca.Grads()) == set(GRADS)
+    assert public(ca.Grads()) == {*GRADS, "parameters"}
     assert public(ca.Quantized(None, None)) == {"data", "scale", "amax", "format", "dequantize"}
     for format in (ca.FP8(), ca.MXFP8()):
         assert public(format) == {field.name for field in dataclasses.fields(format)}

@@ -48,6 +48,21 @@ def test_pickled_formats_and_results():
     assert stored["formats"] == [ca.FP8("e5m2", 64, True, 1e-4, "column_major"), ca.MXFP8("e5m2", "swizzled")]
     assert stored["quantized"].dequantize().tolist() == [[1, -2, 0.5, 288]]
     assert (stored["grads"].x, stored["grads"].bias) == (1.5, None)
+    assert stored["grads"].parameters == {}
+
+
+def test_pickled_formula_of_two_inputs_and_parameters():
+    stored, x, up = unpickled("parameters.pickle"), ramp(3, 8), ramp(8, 3).T
+    blend = ca.define("blend", lambda x, up, t: ca.math.tanh(x * up) + t * x, t=0.5)
+    assert stored["two_inputs"] == blend.with_options(offset=1)
+    torch.testing.assert_close(stored["two_inputs"](x, up), torch.tanh(x * (up + 1)) + x / 2)
+    assert (stored["grads"].x, stored["grads"].parameters) == (1.5, {"t": 2.5})
+
+
+def test_pickled_activation_with_tensors():
+    module, x = torch.load(STORED / "activation.pt", weights_only=False), ramp(3, 8)
+    assert (list(dict(module.named_parameters())), list(module.state_dict())) == (["alpha"], ["alpha", "beta"])
+    torch.testing.assert_close(module(x), x + torch.sin(ramp(8) * x) ** 2 / 2)
 
 
 def check_experts(layer, weights):

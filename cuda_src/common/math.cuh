@@ -51,7 +51,7 @@ RARELY_CALLED Curve<float> sine_of_large(float a) { return {sin(a), cos(a)}; }
 DEVICE bool is_large_angle(double) { return false; }
 DEVICE bool is_large_angle(float a) { return magnitude(a) > 131072; }
 
-// sin a and cos a. In float the sine is good to 3e-7 of its value + 2e-10, and the cosine to 2e-7.
+// sin a and cos a. In float the sine is good to 3e-7 of its value + 2e-10, and the cosine to 3e-7.
 // A caller that has ruled out large angles is spared a branch.
 DEVICE Curve<double> sine(double a, bool = true) { return {sin(a), cos(a)}; }
 DEVICE Curve<float> sine(float a, bool may_be_large = true) {

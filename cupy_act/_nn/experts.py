@@ -136,7 +136,8 @@ def _through_activation(
     dhidden = grouped_linear(dy, saved["down"].mT, saved["ends"], zero_padding=False)
     out = None
     if may_overwrite and inputs["x"].dtype == dy.dtype:
-        out = Grads(**{name: inputs[name] for name in projected})
+        buffers: dict[str, Any] = {name: inputs[name] for name in projected}
+        out = Grads(**buffers)
     arrays: dict[str, Any] = {**inputs, **_op_arrays(saved)}
     arrays.update({name: saved[PARAMETER + name] for name in _parameters(op, saved)})
     grads = op.backward(dhidden, **arrays, wrt=wrt, return_output=recompute, out=out)

@@ -3,20 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, Unpack
 
-import numpy as np
-
 from .._core.functions import function_of
 from .._core.results import PARAMETER, Grads, buffers_of, grads_of
 from .._cuda.source import function_source
 from .._frameworks import constant, run
-from .._frameworks.constants import is_dynamo
-from .._frameworks.registry import lends_memory
 from . import recipe
 from .fp8 import FP8, MXFP8, Quantized, quantized_buffers, scaling_of
 from .manual import InstanceDoc, InstanceSignature, describe
-from .options import CallOptions, Options
-
-_NUMBERS = (int, float, np.generic)
+from .options import NUMBERS, CallOptions, Options, is_array
 
 
 def _present(
@@ -38,7 +32,7 @@ def _present(
     if up_bias is not None:
         arrays["up_bias"] = up_bias
     if row_scale is not None:
-        (options if isinstance(row_scale, _NUMBERS) else arrays)["row_scale"] = row_scale
+        (options if isinstance(row_scale, NUMBERS) else arrays)["row_scale"] = row_scale
     if row_mask is not None:
         arrays["row_mask"] = row_mask
     if group_sizes is not None:
@@ -50,14 +44,8 @@ def _present(
 def _move_arrays(parameters: tuple[str, ...], options: Any, arrays: dict[str, Any]) -> None:
     """Moves the parameters that are arrays out of the options, which are constants of the call."""
     for name in parameters:
-        if name in options and not isinstance(options[name], _NUMBERS) and _is_array(options[name]):
+        if name in options and is_array(options[name]):
             arrays[PARAMETER + name] = options.pop(name)
-
-
-def _is_array(value: Any) -> bool:
-    if is_dynamo() and isinstance(value, np.ndarray):
-        return value.ndim > 0  # Dynamo shows a NumPy scalar as an array too
-    return isinstance(value, (list, tuple)) or hasattr(value, "shape") or lends_memory(value)
 
 
 class Op:
@@ -164,7 +152,7 @@ class Op:
             settings.update(options)
         _present(arrays, settings, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         if quant_scale is not None:
-            (settings if isinstance(quant_scale, _NUMBERS) else arrays)["quant_scale"] = quant_scale
+            (settings if isinstance(quant_scale, NUMBERS) else arrays)["quant_scale"] = quant_scale
         call = constant(recipe.quantize_call, self._text, settings)
         results = run(call, arrays, {} if out is None else quantized_buffers(name, out))
         if out is None:

@@ -8,6 +8,10 @@ from typing import Any, Generic, Literal, SupportsFloat, SupportsIndex, TypedDic
 import numpy as np
 
 from .._core.dtypes import FLOATS, name_of
+from .._frameworks.constants import is_dynamo
+from .._frameworks.registry import lends_memory
+
+NUMBERS = (int, float, np.generic)
 
 Check = Callable[[str, Any], Any]  # from "op: option" and the user's value
 _Parameter = TypeVar("_Parameter")
@@ -41,6 +45,15 @@ CallOptions = _OptionsWith[Any]  # at a call, a parameter may be an array of any
 
 def _kind_of(value: Any) -> str:
     return repr(value) if value is None or isinstance(value, str | numbers.Number) else type(value).__name__
+
+
+def is_array(value: Any) -> bool:
+    """Of a parameter. TorchDynamo traces this."""
+    if value is None or isinstance(value, NUMBERS):
+        return False
+    if is_dynamo() and isinstance(value, np.ndarray):
+        return value.ndim > 0  # Dynamo shows a NumPy scalar as an array too
+    return isinstance(value, (list, tuple)) or hasattr(value, "shape") or lends_memory(value)
 
 
 def number(what: str, value: Any) -> float:

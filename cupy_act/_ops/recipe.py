@@ -9,7 +9,17 @@ from .._core.functions import function_of
 from .._core.results import PARAMETER
 from .._families.activation import ActivationBackward, ActivationForward
 from .._families.quantize import Quantize
-from .options import CHECKS, COMMON_DEFAULTS, GATED_DEFAULTS, finite, finite_positive, flag, gradient_names, number
+from .options import (
+    CHECKS,
+    COMMON_DEFAULTS,
+    GATED_DEFAULTS,
+    finite,
+    finite_positive,
+    flag,
+    gradient_names,
+    is_array,
+    number,
+)
 
 FORMAT = 1
 NUMBER_SCALE = "row_scale"  # travels with the options when it is a plain number
@@ -77,6 +87,11 @@ class Recipe(NamedTuple):
             if key not in parameters and key not in self.defaults:
                 raise TypeError(f"{self.name}: {key} is not an option of this op, which has {', '.join(self.settings)}")
             check = finite if key in parameters and self.is_defined else CHECKS.get(key, finite)
+            if key in parameters and is_array(value):
+                raise TypeError(
+                    f"{self.name}: {key} must be a Python or NumPy number here, got {type(value).__name__}; "
+                    "pass an array at the call, or a tensor to nn.Activation"
+                )
             (parameters if key in parameters else options)[key] = check(f"{self.name}: {key}", value)
         if options.get("clamp_at") == "after_activation" and self.takes_up:
             raise ValueError(

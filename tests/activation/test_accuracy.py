@@ -4,17 +4,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support.bounded import DOUBLE, SINGLE
+from tests.support.bounded import DOUBLE, SINGLE, Bounded
 from tests.support.cases import BF16, CLAMP_POSITIONS, DTYPES, F16, F32, F64, GATED, SUBJECTS, UNARY, describe, inputs
 from tests.support.checks import backward, download, forward
-from tests.support.compare import assert_everywhere, ulp, within
+from tests.support.compare import assert_everywhere, assert_within, ulp, within
 
 ALONE = [*UNARY, "situ_glu"]
 
 
-def value_and_slope(backend, subject, a):
+def value_and_slope(backend, subject, a, **options):
     a = a.reshape(-1, 64)
-    arrays, options = {"dy": np.ones_like(a), "x": a}, {}
+    arrays = {"dy": np.ones_like(a), "x": a}
     if subject.gated:
         arrays["up"], options["up_cap"] = np.ones_like(a), None
     value = backend.get(forward(backend, subject.op, arrays, **options))
@@ -32,24 +32,24 @@ def sweep(dtype):
     return np.concatenate([positive, -positive]).astype(dtype)
 
 
-def tolerance(exact, dtype, is_slope):
+def tolerance(exact, dtype, is_slope, cancels=False):
+    precision = DOUBLE if dtype == F64 else SINGLE
     if dtype.itemsize == 2:
-        return ulp(exact, dtype) + (5e-7 if is_slope else 0)
-    precision = SINGLE if dtype == F32 else DOUBLE
-    return precision.relative * np.abs(exact) + precision.absolute
+        return ulp(exact, dtype) + precision.absolute * (is_slope + cancels)
+    return precision.relative * np.abs(exact) + precision.absolute * (1 + cancels)
 
 
 @np.errstate(all="ignore")
-def assert_accurate(got, a, function, is_slope):
+def assert_accurate(got, a, function, is_slope, cancels=False):
     a = a.astype(F64)
     exact = function(a)
-    ok = within(got, exact, tolerance(exact, got.dtype, is_slope))
+    ok = within(got, exact, tolerance(exact, got.dtype, is_slope, cancels))
     at_zero = function(np.zeros(1))
     ok |= (np.abs(a) < 2.0**-126) & within(got, at_zero, tolerance(at_zero, got.dtype, is_slope))
     ok |= (np.abs(exact) < 1e-30) & (got == 0)
 
     far = function(np.sign(a) * 1e100)
-    limit = np.where(np.abs(far) > 1e50, far * np.inf, far)
+    limit = np.where(np.abs(far) > 1e40, far * np.inf, far)
     reaches_limit = within(got, limit, np.where(np.isinf(limit), 0, tolerance(limit, got.dtype, is_slope)))
     ok = np.where(np.isinf(a), reaches_limit | np.isnan(got), ok)
     assert_everywhere(ok, "f'" if is_slope else "f", a=a, got=got, exact=exact)
@@ -61,18 +61,61 @@ def test_bounds(backend, name, dtype):
     a = sweep(dtype)
     value, slope = value_and_slope(backend, SUBJECTS[name], a)
     exact_value, exact_slope = SUBJECTS[name].function.bind({})
-    assert_accurate(value, a, exact_value, is_slope=False)
-    assert_accurate(slope, a, exact_slope, is_slope=True)
+    assert_accurate(value, a, exact_value, is_slope=False, cancels=SUBJECTS[name].function.cancels)
+    assert_accurate(slope, a, exact_slope, is_slope=True, cancels=SUBJECTS[name].function.cancels)
 
 
-@pytest.mark.parametrize("name", [name for name in ALONE if name != "squared_relu"])
+@pytest.mark.parametrize("as_arrays", [False, True], ids=["numbers", "arrays"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("snake", {"alpha": 3.7, "beta": 0.3}),
+        ("snake", {"alpha": 0.01, "beta": -0.01}),
+        ("xielu", {"alpha_p": 0.1, "alpha_n": 1.9, "beta": -0.7, "eps": -0.25}),
+        ("silu", {"alpha": 1.0}),
+        ("leaky_relu", {"slope": -0.3}),
+        ("situ_glu", {"gate_cap": 4.0}),
+    ],
+    ids=describe,
+)
+def test_bounds_with_other_parameters(backend, name, options, as_arrays):
+    subject, a = SUBJECTS[name], sweep(F32)
+    a = np.where((np.abs(a) > 1e-30) & (np.abs(a) < 1e18), a, 1)
+    options = {key: float(F32.type(value)) for key, value in options.items()}
+    given = {key: backend.put(np.array(value, F32)) if as_arrays else value for key, value in options.items()}
+    results, function = value_and_slope(backend, subject, a, **given), subject.function
+    for got, part in zip(results, (function.value, function.slope), strict=True):
+        with np.errstate(all="ignore"):
+            exact = function.at(part, Bounded.load(a, SINGLE), **options)
+        # Where one rounding moves the angle by a part of a turn, the sine may have any value.
+        is_lost = np.abs(a * options["alpha"]) > 1e5 if name == "snake" else False
+        swing = 2 * max(1, options.get("alpha", 1)) / abs(options.get("beta", 1))
+        assert_within(got, exact.value, exact.error + swing * is_lost)
+
+
+CURVED = ["squared_relu", "sqrtsoftplus", "snake", "xielu"]
+
+
+@pytest.mark.parametrize("name", CURVED)
+def test_curved_functions_up_to_the_largest_float64(backend, name):
+    a = np.resize([sign * size for sign in (1, -1) for size in (1e110, 1.3e154, 1e300, 1e308)], 65536)
+    for got, function in zip(
+        value_and_slope(backend, SUBJECTS[name], a), SUBJECTS[name].function.bind({}), strict=True
+    ):
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(got, function(a), rtol=1e-13, atol=2e-15)
+
+
+@pytest.mark.parametrize("name", [name for name in ALONE if name not in CURVED])
 def test_finite_up_to_the_largest_float64(backend, name):
     # Beyond the sweep the reference itself overflows, but every function has long been a straight line.
     largest = float(ml_dtypes.finfo(F64).max)
     a = np.resize([sign * size for sign in (1, -1) for size in (1e110, 1e160, 1e300, largest)], 65536)
     value, slope = value_and_slope(backend, SUBJECTS[name], a)
     far_value, far_slope = (f(np.sign(a) * 1e100) for f in SUBJECTS[name].function.bind({}))
-    np.testing.assert_allclose(value, np.where(np.abs(far_value) > 1e50, a, far_value), rtol=1e-13, atol=1e-15)
+    np.testing.assert_allclose(
+        value, np.where(np.abs(far_value) > 1e50, far_slope * a, far_value), rtol=1e-13, atol=1e-15
+    )
     np.testing.assert_allclose(slope, far_slope, rtol=1e-13, atol=1e-15)
 
 

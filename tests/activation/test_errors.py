@@ -63,7 +63,7 @@ BAD_OPTIONS = [
     ("swiglu", {"limit": "7"}, TypeError),
     ("swiglu", {"limit": np.array(7.0)}, TypeError),
     ("swiglu", {"limit": [7.0]}, TypeError),
-    ("swiglu", {"alpha": np.ones(2)}, TypeError),
+    ("swiglu", {"alpha": "2"}, TypeError),
     ("swiglu", {"offset": 1j}, TypeError),
     ("swiglu", {"clamp_at": "sometimes"}, ValueError),
     ("swiglu", {"interleave": 0}, ValueError),

@@ -5,7 +5,19 @@ import numpy as np
 import pytest
 
 from cupy_act._core.catalogue import UNARY_OPS
-from tests.support.cases import BF16, CLAMP_POSITIONS, F32, F64, SUBJECTS, SWIGLU, inputs, normal
+from tests.support.cases import (
+    BF16,
+    BLEND,
+    CLAMP_POSITIONS,
+    F32,
+    F64,
+    SUBJECTS,
+    SWIGLU,
+    describe,
+    inputs,
+    normal,
+    parameter,
+)
 from tests.support.compare import assert_matches, ulp
 from tests.support.reference import FUNCTIONS, gate_and_up_columns, live_rows_and_experts
 
@@ -22,6 +34,14 @@ TEXTBOOK = {
     "softplus": lambda a: mp.log(1 + mp.exp(a)),
     "mish": lambda a: a * mp.tanh(mp.log(1 + mp.exp(a))),
     "identity": lambda a: a,
+    "leaky_relu": lambda a: max(a, 0.01 * a),
+    "relu6": lambda a: min(max(a, 0), 6),
+    "hardswish": lambda a: a * min(max(a + 3, 0), 6) / 6,
+    "laplace": lambda a: (1 + mp.erf((a - 0.707107) / (0.282095 * mp.sqrt(2)))) / 2,
+    "gelu_10": lambda a: min(a * mp.ncdf(a), 10),
+    "sqrtsoftplus": lambda a: mp.sqrt(mp.log1p(mp.exp(a))),
+    "snake": lambda a: a + mp.sin(a) ** 2 / (1 + mp.mpf(1e-9)),
+    "xielu": lambda a: a / 2 + 0.8 * (a * a if a > 0 else mp.expm1(min(a, mp.mpf(-1e-6))) - a),
 }
 
 
@@ -32,13 +52,13 @@ def test_every_function_of_the_catalogue_has_a_reference():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_slope_against_finite_differences(name):
     value, slope = FUNCTIONS[name].bind({})
-    points, step = np.linspace(-9.9, 10, 60), 1e-5
+    points, step = np.linspace(-9.9, 9.95, 60), 1e-5
     np.testing.assert_allclose(slope(points), (value(points + step) - value(points - step)) / (2 * step), atol=1e-8)
 
 
 @pytest.mark.parametrize("name", TEXTBOOK)
 def test_value_and_slope_against_mpmath(name):
-    points = np.concatenate([np.linspace(-9.9, 10, 60), [-40, -20, -1e-9, 1e-9, 20, 40]])
+    points = np.concatenate([np.linspace(-9.9, 9.95, 60), [-40, -20, -1e-9, 1e-9, 20, 40]])
     with mp.workdps(60):
         values = [float(TEXTBOOK[name](mp.mpf(a))) for a in points]
         slopes = [float(mp.diff(TEXTBOOK[name], mp.mpf(a))) for a in points]
@@ -74,6 +94,18 @@ def test_gradients_per_expert(shape, counts):
     arrays = inputs(SWIGLU, shape, F64, scale=F64) | {"bias": normal((3, 8), F64)} | counts
     assert_gradients_are_derivatives(SWIGLU, arrays)
     assert not SWIGLU.expected(arrays)["bias"].value[1].any()
+
+
+@pytest.mark.parametrize("shape", [(), (6,), (2, 1), (2, 6)], ids=describe)
+@pytest.mark.parametrize("name", ["swiglu", "situ_glu", "leaky_relu", "snake.gated", "xielu", "blend"])
+def test_gradients_of_parameters(name, shape):
+    subject = SUBJECTS.get(name, BLEND)
+    arrays = inputs(subject, (2, 9, 6), F64, bias=F64, scale=F64, mask=bool)
+    for seed, key in enumerate([*subject.function.parameters, *subject.defaults]):
+        arrays[key] = np.asarray(parameter(shape, F64, seed) * (-1 if key == "eps" else 1))
+    options = {"limit": 1.2, "offset": 0.5, "clamp_at": CLAMP_POSITIONS[len(shape) % (2 if subject is BLEND else 3)]}
+    assert set(subject.expected(arrays)) == set(arrays) - {"dy", "row_mask"} | {"y"}
+    assert_gradients_are_derivatives(subject, arrays, **options if subject.gated else {})
 
 
 def test_live_rows_and_experts():

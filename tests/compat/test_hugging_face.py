@@ -11,11 +11,6 @@ from examples import hugging_face as example
 from tests.compat.support import assert_same_results
 from tests.support.cases import SUBJECTS
 
-SHARED_NAMES = [
-    *("gelu", "gelu_accurate", "gelu_fast", "gelu_new", "gelu_python", "gelu_python_tanh", "gelu_pytorch_tanh"),
-    *("linear", "mish", "quick_gelu", "relu", "relu2", "sigmoid", "silu", "swish", "tanh"),
-]
-
 
 @pytest.mark.parametrize("name", [name for name in SUBJECTS if not name.startswith("defined.")])
 def test_get_finds_every_op_by_its_name(name):
@@ -23,14 +18,18 @@ def test_get_finds_every_op_by_its_name(name):
     assert ca.get(op.name) == op
 
 
-@pytest.mark.parametrize("name", SHARED_NAMES)
-def test_get_gives_hugging_faces_function(name):
+@pytest.mark.parametrize("name", ACT2CLS)
+def test_get_gives_hugging_faces_function_and_slope(name):
     x = torch.linspace(-12, 12, 480, dtype=torch.float64)
+    x = torch.cat([x, x.new_tensor([-3, 0, 3, 6, 10])]).requires_grad_()  # the kinks
+    # xIELU would round its initial values to bfloat16.
+    module = ACT2CLS[name](dtype=x.dtype) if name == "xielu" else ACT2FN[name].double()
+    ours, theirs = ((y, *torch.autograd.grad(y.sum(), x)) for y in (ca.get(name)(x), module(x)))
     # gelu_fast has ten digits of sqrt(2 / pi). The exact and tanh forms of GELU are 5e-4 apart.
-    torch.testing.assert_close(ca.get(name)(x), ACT2FN[name](x), rtol=0, atol=1e-10)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("name", [*sorted(set(ACT2CLS) - set(SHARED_NAMES)), "", "SiLU", "gated_swiglu", "get"])
+@pytest.mark.parametrize("name", ["", "SiLU", "gated_swiglu", "get"])
 def test_get_refuses_other_names(name):
     with pytest.raises(ValueError, match=f"get: name must be one of .*swiglu.*; got '{name}'"):
         ca.get(name)

@@ -18,7 +18,8 @@ from tests.support.reference import FUNCTIONS, Function
 
 SCALE, LINEAR_SCALE = 1.5, 2.5  # the inputs have a spread of 2, so both act on most of them
 UNARY = {
-    **{name: name for name in FUNCTIONS if name not in ("gelu_tanh", "situ", "identity")},
+    **{name: name for name in ("silu", "quick_gelu", "gelu", "relu", "squared_relu")},
+    **{name: name for name in ("sigmoid", "tanh", "softplus", "mish")},
     "fast_gelu": "gelu_tanh",
     "unfused_fast_gelu": "gelu_tanh",
 }

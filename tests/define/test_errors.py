@@ -101,7 +101,10 @@ def test_parameters_are_finite_numbers(value, error):
     with pytest.raises(error, match="s must be"):
         ca.define("bad", lambda x, s: s * x, s=value)
     with pytest.raises(error, match="star_relu: s must be"):
-        STAR_RELU.op([1.0], s=value)
+        STAR_RELU.op.with_options(s=value)
+    if not isinstance(value, np.ndarray):  # which a call takes
+        with pytest.raises(error, match="star_relu: s must be"):
+            STAR_RELU.op([1.0], s=value)
 
 
 @pytest.mark.parametrize(("name", "error"), [(None, TypeError), ("", ValueError), ("a\nb", ValueError)])

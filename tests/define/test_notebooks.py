@@ -56,7 +56,9 @@ def test_every_op_has_latex_that_parses_a_plot_and_source(name, pyplot):
     from matplotlib.mathtext import MathTextParser
 
     subject = SUBJECTS[name]
-    lines = re.fullmatch(r"\$\$\\begin{aligned}(.*)\\end{aligned}\$\$", subject.op._repr_latex_())[1].split(r" \\ ")
+    # This parser knows no environments, so two cases go on one line.
+    shown = re.sub(r"\\begin{cases}(.*?)\\\\(.*?)\\end{cases}", r"\1;\2", subject.op._repr_latex_())
+    lines = re.fullmatch(r"\$\$\\begin{aligned}(.*)\\end{aligned}\$\$", shown)[1].split(r" \\ ")
     assert all(MathTextParser("path").parse(f"${line.replace('&', '')}$").width for line in lines)
     for line, function in zip(subject.op.plot(-2, 3).lines, subject.function.bind({}), strict=True):
         assert line.get_xdata()[[0, -1]].tolist() == [-2, 3]

@@ -9,6 +9,7 @@ import pytest
 import cupy_act as ca
 from tests.deltanet import reference
 from tests.support.cases import BF16, F32, F64, SILU, blank, normal
+from tests.support.checks import download
 from tests.support.compare import assert_matches
 
 FIELDS = ("x", "gate", "weight", "bias", "history", "a_log", "dt_bias", "y")
@@ -76,8 +77,7 @@ class Case:
     def backward(self, backend, **keywords):
         """The fields of the Grads that are present, on the host."""
         grads = self.op.backward(**backend.put_all(self.arrays), **self.keywords, **keywords)
-        assert isinstance(grads, ca.Grads)
-        return {name: backend.get(array) for name, array in vars(grads).items() if array is not None}
+        return download(backend, grads)
 
     def check_backward(self, backend, wrt=None, return_output=True):
         """With y this runs all of a kernel's code, so most cases need not compile the forward one as well."""

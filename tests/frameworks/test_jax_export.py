@@ -12,7 +12,8 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import cupy_act as ca
-from cupy_act._core.arrays import View
+from cupy_act._core.arrays import Spec, View
+from cupy_act._core.family import family_of
 from cupy_act._core.plan import Target
 from cupy_act._frameworks.jax import batching, custom_call, partitioning
 from tests.emulator import SMALL_GPU
@@ -145,6 +146,28 @@ def test_no_plan_outgrows_the_workspace_of_symbolic_sizes(case, monkeypatch):
             specs = inputs | custom_call.results_of(family, inputs)
             plan = family.plan({name: View.of(name, spec) for name, spec in specs.items()}, frozenset(), target)
             assert plan.workspace_bytes <= custom_call.workspace_bound(family, inputs, target), (inputs, target)
+
+
+@pytest.mark.parametrize("count", [1, 3, 64])
+@pytest.mark.parametrize("experts", [None, "groups", "slabs"])
+def test_nor_with_the_gradients_of_parameters(count, experts):
+    op = ca.define("many", lambda x, **given: x * sum(given.values()), **{f"p{i}": 1 for i in range(count)})
+    family = family_of(op._plain_call)
+    names = family.parameter_inputs
+    family = family.backward(("x", "bias", *names), "bfloat16")
+    sizes = itertools.product((1, 130, 400_001), (1, 6, 1030, 57344), (Target(), SMALL_GPU), ((1, 1), (1, 0), (0, 0)))
+    for rows, width, target, has_columns in sizes:
+        x = Spec((rows, 2, width) if experts == "slabs" else (rows, width), "bfloat16")
+        inputs = {"x": x, "dy": x, "bias": Spec((width,), "float32")}
+        if experts == "groups":
+            inputs["group_sizes"] = Spec((40,), "int32")
+        for position, name in enumerate(names):  # the first alone is per expert, but it cuts the bands of all
+            leading = {"groups": (40,), "slabs": (rows,)}.get(experts, ()) * (position == 0)
+            inputs[name] = Spec((*leading, width if has_columns[position % 2] else 1), "float32")
+        specs = inputs | custom_call.results_of(family, inputs)
+        plan = family.plan({name: View.of(name, spec) for name, spec in specs.items()}, frozenset(), target)
+        assert plan.workspace_bytes <= custom_call.workspace_bound(family, inputs, target), (inputs, target)
+        assert all(launch.kernel.size <= 4096 for launch in plan.launches)
 
 
 def placed(case, mesh):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
-from tests.support.cases import CLAMP_POSITIONS, DTYPES, GATED, SUBJECTS, UNARY, blank, normal
+from tests.support.cases import BLEND, CLAMP_POSITIONS, DTYPES, GATED, SUBJECTS, UNARY, blank, normal, parameter
 from tests.support.reference import live_rows_and_experts
 
 DTYPE = st.sampled_from(DTYPES)
@@ -19,6 +19,8 @@ WIDTH = st.one_of(
     st.sampled_from([3, 0, 1, 2, 4, 255, 257, 1234, 2051, 8200, 16392]),
 )
 MOST_ELEMENTS = 40_000
+PARAMETERS = sorted({"up_cap", *(name for s in (*SUBJECTS.values(), BLEND) for name in s.function.parameters)})
+WITH_PARAMETERS = [BLEND, *(SUBJECTS[name] for name in ("snake", "xielu", "situ_glu", "leaky_relu", "swiglu"))]
 
 
 def pick(draw, *choices):
@@ -64,13 +66,17 @@ def _offsets(draw, groups, rows):
     return np.array([0, *sorted(cuts)])
 
 
-def _options(draw, subject, width, is_packed):
+def _parameter_names(subject):
     # The defined SiLU shares its reference with the built-in one, but has no alpha.
-    names = () if subject is SUBJECTS["defined.silu"] else subject.function.parameters
-    options = {name: pick(draw, 0.5, 3.0) for name in names if sometimes(draw, 3)}
+    return () if subject is SUBJECTS["defined.silu"] else tuple(subject.function.parameters)
+
+
+def _options(draw, subject, width, is_packed):
+    options = {name: pick(draw, 0.5, 3.0) for name in _parameter_names(subject) if sometimes(draw, 3)}
     if subject.gated:
         if sometimes(draw):
-            options |= {"limit": pick(draw, 1.5, 0.3, 7), "clamp_at": pick(draw, *CLAMP_POSITIONS)}
+            positions = CLAMP_POSITIONS[:2] if subject is BLEND else CLAMP_POSITIONS
+            options |= {"limit": pick(draw, 1.5, 0.3, 7), "clamp_at": pick(draw, *positions)}
         if sometimes(draw, 3):
             options["offset"] = pick(draw, 1, -0.25, 0)
         if "up_cap" in subject.defaults:
@@ -102,7 +108,7 @@ def _padding(draw, outer, rng):
 
 def activation(draw, ranks=(2, 2, 2, 3, 3, 4, 1), least_first=0, poison=True):
     """A subject, its arrays with dy, and its options."""
-    subject = SUBJECTS[draw(st.sampled_from(list(GATED)) | st.sampled_from(list(SUBJECTS)))]
+    subject = pick(draw, *pick(draw, GATED.values(), WITH_PARAMETERS, SUBJECTS.values()))
     *outer, width = shapes(draw, ranks, least_first)
     outer, rows, dtype, seed = tuple(outer), math.prod(outer), draw(DTYPE), draw(st.integers(0, 999))
     is_packed = subject.gated and not sometimes(draw, 3)
@@ -124,6 +130,11 @@ def activation(draw, ranks=(2, 2, 2, 3, 3, 4, 1), least_first=0, poison=True):
             arrays[name] = floats((*(pick(draw, experts, ()) if all(experts) else ()), x_width), other_dtype())
     if sometimes(draw):
         arrays["row_scale"] = floats(pick(draw, outer, (*outer, 1), (rows,), (rows, 1), ()), other_dtype())
+    for name in (*_parameter_names(subject), *subject.defaults.keys() & {"up_cap"}):
+        if sometimes(draw):
+            leading = pick(draw, experts, ()) if all(experts) else ()
+            shape = pick(draw, (*leading, width), (*leading, 1), ())
+            arrays[name] = parameter(shape, other_dtype(), rng.integers(1 << 30))
 
     poison = poison and sometimes(draw)
     if poison and rows:
@@ -133,7 +144,8 @@ def activation(draw, ranks=(2, 2, 2, 3, 3, 4, 1), least_first=0, poison=True):
     arrays = {n: stored(draw, a, may_broadcast=not poison and n != "group_sizes") for n, a in arrays.items()}
     if "row_scale" not in arrays and sometimes(draw, 4):
         arrays["row_scale"] = pick(draw, -0.25, 3)
-    return subject, arrays, _options(draw, subject, width, is_packed)
+    options = _options(draw, subject, width, is_packed)
+    return subject, arrays, {name: value for name, value in options.items() if name not in arrays}
 
 
 def formats(draw, rank):

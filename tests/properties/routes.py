@@ -59,9 +59,8 @@ class Call(torch.nn.Module):
         given = {name: tensor for name, tensor in tensors.items() if not name.startswith("out_")}
         if self.method == "backward":
             grads = self.op.backward(**given, **self.options, out=ca.Grads(**outs) if outs else None)
-            return [
-                value for value in (grads.x, grads.y, grads.bias, grads.row_scale, grads.weight) if value is not None
-            ]
+            fields = grads.x, grads.y, grads.bias, grads.row_scale, grads.weight
+            return [value for value in (*fields, *grads.parameters.values()) if value is not None]
         if self.method == "quantize":
             out = ca.Quantized(outs.get("data"), outs.get("scale")) if outs else None
             quantized = self.op.quantize(**given, **self.options, out=out)

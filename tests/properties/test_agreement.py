@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-import cupy_act as ca
 from cupy_act._core.plan import Target
 from tests.deltanet.reference import new_history
 from tests.emulator import SMALL_GPU, emulating
@@ -87,7 +86,7 @@ def test_backward(device, copy):
         note(subject.op, arrays | {f"out.{name}": out for name, out in outs.items()}, **keywords)
         with both_backends(draw, device) as backends:
             for backend in backends:
-                out = ca.Grads(**backend.put_all(outs)) if outs else None
+                out = checks.as_grads(backend.put_all(outs)) if outs else None
                 results = checks.download(backend, checks.backward(backend, subject.op, arrays, out=out, **keywords))
                 assert set(results) == set(wanted)
                 assert_filled(backend, results, outs, subject, arrays, options)
@@ -138,7 +137,7 @@ def first_rows(arrays, size):
     for name, array in arrays.items():
         if not np.ndim(array):
             continue
-        is_per_slab = name in ("bias", "up_bias") and array.ndim == 2 and "group_sizes" not in arrays
+        is_per_slab = name in ("bias", "up_bias", *calls.PARAMETERS) and array.ndim == 2 and "group_sizes" not in arrays
         if name in ("row_scale", "row_mask"):
             cut[name] = array[: size * len(array) // shape[0]]
         elif is_per_slab or name in ("x", "up", "dy", "gate", "history", "row_counts"):

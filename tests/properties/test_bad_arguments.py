@@ -15,7 +15,7 @@ from tests.properties import calls
 from tests.properties.calls import pick
 from tests.properties.search import copies, search
 from tests.support.backends import BACKENDS
-from tests.support.cases import DTYPES
+from tests.support.cases import BLEND, DTYPES
 
 WORDS = ["", "x", "y", "bias", "keep", "e4m3", "float32", "int8", "row", "tensor", "swizzled", "before_bias", "silu"]
 ODD_DTYPES = [*DTYPES, "?", "i1", "u1", "i4", "i8", "u8", "c8", ">f4", ">i4", "g"]
@@ -91,6 +91,8 @@ def test_making_an_op_or_a_format(copy):
     makers = [
         (ca.swiglu.with_options, options),
         (ca.situ_glu.with_options, ["gate_cap", "up_cap"]),
+        (ca.xielu.with_options, ["alpha_p", "eps"]),
+        (BLEND.op.with_options, ["t", "limit", "clamp_at"]),
         (ca.FP8, keywords_of(ca.FP8)),
         (ca.MXFP8, keywords_of(ca.MXFP8)),
     ]

@@ -9,7 +9,7 @@ import cupy_act as ca
 from tests.deltanet import cases as deltanet
 from tests.fp8 import checks as fp8
 from tests.support import checks
-from tests.support.cases import BF16, F32, SILU, SWIGLU, blank, inputs, normal
+from tests.support.cases import BF16, BLEND, F32, SILU, SWIGLU, blank, inputs, normal, parameter
 
 
 class Job:
@@ -27,9 +27,9 @@ class Job:
 
 
 def _both_directions(op, given, out, **keywords):
-    gradients = out and ca.Grads(**{name: array for name, array in out.items() if name != "y"})
+    gradients = out and checks.as_grads({name: array for name, array in out.items() if name != "y"})
     y = op(**checks.without_dy(given), out=out and out["y"], **keywords)
-    return vars(op.backward(**given, out=gradients, **keywords)) | {"y": y}
+    return checks.by_name(op.backward(**given, out=gradients, **keywords)) | {"y": y}
 
 
 class Activation(Job):
@@ -42,6 +42,20 @@ class Activation(Job):
 
     def check(self, backend, results, option=2):
         checks.assert_results(self.download(backend, results), SWIGLU.expected(self.arrays, limit=option), self.arrays)
+
+
+class Learning(Job):
+    """A formula of two inputs, whose parameter is an array."""
+
+    def __init__(self, rows, seed):
+        arrays = inputs(BLEND, (rows, 64), BF16) | {"group_sizes": np.array([rows // 3, rows // 2])}
+        super().__init__(arrays | {"t": parameter((2, 1), seed=seed)}, seed)
+
+    def run(self, given, option=2, out=None):
+        return _both_directions(BLEND.op, given, out, limit=option)
+
+    def check(self, backend, results, option=2):
+        checks.assert_results(self.download(backend, results), BLEND.expected(self.arrays, limit=option), self.arrays)
 
 
 class Quantize(Job):
@@ -85,10 +99,12 @@ class DeltaNet(Job):
 def make_job(name, rows=37, seed=0):
     if name == "activation":
         return Activation(rows, seed)
+    if name == "learning":
+        return Learning(rows, seed)
     if name in fp8.FORMATS:
         return Quantize(fp8.FORMATS[name], rows, seed)
     return DeltaNet(getattr(deltanet, name), rows, seed)
 
 
-NAMES = ("activation", "128", "row", "tensor", "conv", "l2", "rms", "decay")
+NAMES = ("activation", "learning", "128", "row", "tensor", "conv", "l2", "rms", "decay")
 on_each_job = pytest.mark.parametrize("name", NAMES)

@@ -48,10 +48,19 @@ class Bounded:
         """A select: exactly 0 elsewhere, whatever was there."""
         return self.rearranged(lambda array: np.where(keep, array, 0.0))
 
-    def through(self, function):
-        value = function(self.value)
-        moved = np.maximum(*(np.abs(function(self.value + side * self.error) - value) for side in (-1, 1)))
+    def through(self, function, **others):
+        """`others` are the function's keywords: exact numbers, or Bounded."""
+        exact = {name: getattr(other, "value", other) for name, other in others.items()}
+        value = function(self.value, **exact)
+        moved = np.maximum(*(np.abs(function(self.value + side * self.error, **exact) - value) for side in (-1, 1)))
+        for name, other in others.items():
+            if isinstance(other, Bounded):
+                ends = [function(self.value, **exact | {name: other.value + side * other.error}) for side in (-1, 1)]
+                moved = moved + np.maximum(*(np.abs(end - value) for end in ends))
         return Bounded(value, moved + self.precision.relative * np.abs(value) + self.precision.absolute, self.precision)
+
+    def widened(self, error):
+        return Bounded(self.value, self.error + error, self.precision)
 
     def clipped(self, low, high):
         """Returns the clipped value, and the function that takes a gradient back through the clip."""

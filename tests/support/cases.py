@@ -26,7 +26,7 @@ class Subject:
 
     def expected(self, arrays, **options):
         options = {name: value for name, value in options.items() if name not in ("out_dtype", "padding")}
-        return reference.evaluate(self.function, self.gated, **arrays, **(self.defaults | options))
+        return reference.evaluate(self.function, self.gated, **(self.defaults | options | arrays))
 
 
 GATED_NAMES = {
@@ -39,11 +39,17 @@ GATED_NAMES = {
     "sigmoid": "glu",
 }
 _UNNAMED = [name for name in FUNCTIONS if name not in (*GATED_NAMES, "situ")]
+# Gating is the same code for every function, and each subject costs a dozen kernels.
+_UNARY_ONLY = ("leaky_relu", "relu6", "hardswish", "laplace", "gelu_10", "sqrtsoftplus", "xielu")
 
 UNARY = {name: Subject(ca.get(name), FUNCTIONS[name], False) for name in (*GATED_NAMES, *_UNNAMED)}
 GATED = {
     **{gated: Subject(getattr(ca, gated), FUNCTIONS[name], True) for name, gated in GATED_NAMES.items()},
-    **{f"{name}.gated": Subject(ca.get(name).gated(), FUNCTIONS[name], True) for name in _UNNAMED},
+    **{
+        f"{name}.gated": Subject(ca.get(name).gated(), FUNCTIONS[name], True)
+        for name in _UNNAMED
+        if name not in _UNARY_ONLY
+    },
     "swiglu_oai": Subject(ca.swiglu_oai, FUNCTIONS["quick_gelu"], True, {"limit": 7.0, "offset": 1.0}),
     "situ_glu": Subject(ca.situ_glu, FUNCTIONS["situ"], True, {"up_cap": 25.0}),
 }
@@ -55,6 +61,7 @@ STAR_RELU = Subject(
         lambda a, s, b: s * np.maximum(a, 0) ** 2 + b,
         lambda a, s, b: 2 * s * np.maximum(a, 0),
         {"s": 0.8944, "b": -0.4472},
+        {"s": lambda a, s, b: np.maximum(a, 0) ** 2, "b": lambda a, s, b: np.ones_like(a)},
     ),
     False,
 )
@@ -64,12 +71,31 @@ UNARY["defined.silu"] = Subject(_OWN_SILU, FUNCTIONS["silu"], False)
 UNARY["defined.gelu_tanh"] = Subject(_OWN_GELU, FUNCTIONS["gelu_tanh"], False)
 GATED["defined.star_relu.gated"] = GATED_STAR_RELU = Subject(STAR_RELU.op.gated(), STAR_RELU.function, True)
 
+# A formula of two inputs that is no product of a gate's and an up's function.
+BLEND = Subject(
+    ca.define("blend", lambda x, up, t: ca.math.tanh(x * up) + t * x, t=0.5),
+    reference.Function(
+        lambda a, up, t: np.tanh(a * up) + t * a,
+        lambda a, up, t: up / np.cosh(a * up) ** 2 + t,
+        {"t": 0.5},
+        {"t": lambda a, up, t: a},
+        by_up=lambda a, up, t: a / np.cosh(a * up) ** 2,
+        cancels=True,
+    ),
+    True,
+)
+
 SUBJECTS = UNARY | GATED
 SILU, SWIGLU = SUBJECTS["silu"], SUBJECTS["swiglu"]
 
 
 def normal(shape, dtype=F32, seed=0, spread=1.0):
     return np.asarray(spread * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def parameter(shape, dtype=F32, seed=0):
+    """Values that suit every parameter of every subject."""
+    return np.asarray(np.random.default_rng(100 + seed).uniform(0.5, 2, shape)).astype(dtype)
 
 
 def inputs(subject, shape, dtype=F32, *, separate=False, dy=None, bias=None, up_bias=None, scale=None, mask=None):

@@ -5,6 +5,19 @@ from tests.support.cases import blank
 from tests.support.compare import assert_matches
 
 FIELDS = ("x", "up", "bias", "up_bias", "row_scale", "y")
+_WITHOUT_GRADIENT = ("dy", "row_mask", "group_sizes", "row_counts")
+
+
+def by_name(grads):
+    """The fields of a Grads that are present, and the gradients of its parameters."""
+    assert isinstance(grads, ca.Grads)
+    return {name: a for name, a in vars(grads).items() if a is not None and name != "parameters"} | grads.parameters
+
+
+def as_grads(arrays):
+    """The inverse of `by_name`."""
+    fields = {name: array for name, array in arrays.items() if name in vars(ca.Grads())}
+    return ca.Grads(**fields, parameters={name: array for name, array in arrays.items() if name not in fields})
 
 
 def without_dy(arrays):
@@ -22,14 +35,12 @@ def backward(backend, op, arrays, **keywords):
 
 
 def download(backend, grads):
-    """The fields of a Grads that are present, on the host."""
-    assert isinstance(grads, ca.Grads)
-    return {name: backend.get(getattr(grads, name)) for name in FIELDS if getattr(grads, name) is not None}
+    return {name: backend.get(array) for name, array in by_name(grads).items()}
 
 
 def blank_results(arrays):
     """Host buffers for every gradient of `arrays` and for y."""
-    buffers = {name: blank(array.shape, array.dtype) for name, array in arrays.items() if name in FIELDS}
+    buffers = {name: blank(array.shape, array.dtype) for name, array in arrays.items() if name not in _WITHOUT_GRADIENT}
     return buffers | {"y": blank(arrays["dy"].shape, arrays["x"].dtype)}
 
 

@@ -42,7 +42,8 @@ template <class T> struct {name} {{
 {once}    return {{{kept}}};
   }}
 
-  DEVICE Surface<T, {count}> operator()([[maybe_unused]] T a, [[maybe_unused]] T u, [[maybe_unused]] bool large) const {{
+  DEVICE Surface<T, {count}> operator()(
+      [[maybe_unused]] T a, [[maybe_unused]] T u, [[maybe_unused]] bool large) const {{
 {body}    return {{{value}, {slope}, {up_slope}, {{{parameter_slopes}}}, {has_large_angle}}};
   }}
 }};
