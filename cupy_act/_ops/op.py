@@ -88,7 +88,7 @@ class Op:
             _present(arrays, options, None, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         if options:
             for name in self._parameters:  # this too spares a call
-                if name in options and type(options[name]) is not float:  # type: ignore[literal-required]
+                if name in options and not isinstance(options[name], NUMBERS):  # type: ignore[literal-required]
                     _move_arrays(self._parameters, options, arrays)
             call = constant(recipe.forward_call, self._text, options)
         else:
