@@ -68,7 +68,7 @@ def buffers_of(op: str, out: Grads | None) -> dict[str, Any]:
         raise TypeError(f"{op}: out must be a cupy_act.Grads, got {type(out).__name__}")
     if not isinstance(out.parameters, dict):
         raise TypeError(f"{op}: out.parameters must be a dict of buffers by name, got {type(out.parameters).__name__}")
-    buffers = {name: buffer for name, field in _FIELD_OF_RESULT.items() if (buffer := getattr(out, field)) is not None}
+    buffers = {name: getattr(out, field) for name, field in _FIELD_OF_RESULT.items() if getattr(out, field) is not None}
     for name, buffer in out.parameters.items():
         if buffer is not None:
             buffers[f"d{PARAMETER}{name}"] = buffer

@@ -62,9 +62,9 @@ class Op:
 
     def __init__(self, text: str, /) -> None:
         object.__setattr__(self, "_text", text)
-        plain_call, *parameters = constant(recipe.plain_call_and_parameters, text, {})
-        object.__setattr__(self, "_plain_call", plain_call)
-        object.__setattr__(self, "_parameters", tuple(parameters))
+        texts = constant(recipe.plain_call_and_parameters, text, {})
+        object.__setattr__(self, "_plain_call", texts[0])
+        object.__setattr__(self, "_parameters", texts[1:])
 
     def __call__(
         self,

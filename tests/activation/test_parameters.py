@@ -129,7 +129,8 @@ def test_up_cap_is_on_if_it_is_an_array(backend):
 )
 def test_strides_and_dtypes_of_parameters_and_their_buffers(backend, layout, dtype):
     arrays = inputs(SNAKE, (2, 9, 24)) | {"alpha": parameter((2, 24), dtype), "beta": parameter((2, 1), dtype, 1)}
-    outs = {name: LAYOUTS[layout](blank_results(arrays)[name]) for name in ("alpha", "beta")}
+    for_buffers = LAYOUTS["odd_pitch" if layout == "reversed" else layout]  # PyTorch has no negative strides
+    outs = {name: for_buffers(blank_results(arrays)[name]) for name in ("alpha", "beta")}
     arrays |= {name: LAYOUTS[layout](arrays[name]) for name in ("x", *outs)}
     out = as_grads(backend.put_all(outs))
     grads = backward(backend, ca.snake, arrays, out=out)
