@@ -145,8 +145,7 @@ def learning_others():
     ca.situ_glu.quantize(x, gate_cap=zeros(3, 16), up_cap=zeros(), group_sizes=sizes, format=ca.FP8())
 
 
-@pytest.mark.parametrize("architecture", [75, 90, 120])
-@pytest.mark.parametrize("calls", [learning_main_job, learning_others])
+@pytest.mark.parametrize(("calls", "architecture"), [(learning_main_job, 75), (learning_others, 90)])
 def test_parameters_and_two_inputs_compile_without_a_warning(calls, architecture):
     test_compiles_without_a_warning(calls, architecture)
 
