@@ -1,6 +1,21 @@
 """A suite is a function from a `Bench` to its cases, one to a file. Listing cases must cost nothing."""
 
-from . import bridges, catalogue, defined, deltanet, experts, fp8, host, memory, numpy_backend, startup, sweep, swiglu
+from . import (
+    bridges,
+    catalogue,
+    cpu_torch,
+    defined,
+    deltanet,
+    experts,
+    fp8,
+    host,
+    memory,
+    numpy_backend,
+    parameters,
+    startup,
+    sweep,
+    swiglu,
+)
 
 # They run in this order. `bridges` attaches the profiler, which slows every later launch, so it comes late.
 SUITES = {
@@ -9,6 +24,7 @@ SUITES = {
     "swiglu": swiglu.cases,
     "catalogue": catalogue.cases,
     "defined": defined.cases,
+    "parameters": parameters.cases,
     "experts": experts.cases,
     "fp8": fp8.cases,
     "deltanet": deltanet.cases,
@@ -16,4 +32,5 @@ SUITES = {
     "startup": startup.cases,
     "bridges": bridges.cases,
     "numpy": numpy_backend.cases,
+    "cpu_torch": cpu_torch.cases,
 }

@@ -63,6 +63,7 @@ TWINS = {
     "squared_relu": lambda x: torch.relu(x) ** 2,
     "relu6": F.relu6,
     "leaky_relu": F.leaky_relu,
+    "hardswish": lambda x: x * F.relu6(x + 3) / 6,
 }
 
 
@@ -87,7 +88,7 @@ def test_a_branch_that_is_not_taken_spoils_no_derivative(device):
             close(outer(inner(lambda x: op(x).sum()))(x), expected)
 
 
-@pytest.mark.parametrize("name", ["masked", "groups", "slabs", "packed convolution"])
+@pytest.mark.parametrize("name", ["masked", "groups", "slabs", "parameters", "packed convolution"])
 def test_nan_in_padding_reaches_no_derivative(device, name):
     function, (x, *others) = function_of(name, device)
     is_padding = (function(x, *others) == 0).all(-1, keepdim=True)

@@ -122,3 +122,11 @@ def test_onnx():
     x, runtime = torch.randn(3, 7, 8), onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     (y,) = runtime.run(None, {"x": x.numpy(), "weight": weight.numpy()})
     torch.testing.assert_close(torch.from_numpy(y), model(x, weight))
+
+
+@pytest.mark.parametrize("op", [ca.silu, ca.gelu, ca.mish, ca.tanh, ca.softplus, ca.xielu, ca.snake], ids=repr)
+def test_on_the_cpu_a_result_does_not_depend_on_its_place(op):
+    x = 3 * torch.randn(1001, 70, generator=torch.Generator().manual_seed(0))
+    whole, some = op.backward(x, x, return_output=True), op.backward(x[:, ::9], x[:, ::9], return_output=True)
+    assert torch.equal(whole.y[:, ::9], some.y)
+    assert torch.equal(whole.x[:, ::9], some.x)

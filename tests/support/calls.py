@@ -6,6 +6,7 @@ import torch
 import cupy_act as ca
 
 _random = np.random.default_rng(0)
+_BLEND = ca.define("blend", lambda x, up, t: ca.math.tanh(x * up) + t * x, t=0.5)
 
 
 def _floats(**shapes):
@@ -19,6 +20,13 @@ CALLS = {
     "masked": (ca.situ_glu, _floats(x=(3, 4), bias=(4,), row_scale=(3, 1)) | {"row_mask": np.array([1, 0, 2])}, {}),
     "groups": (ca.swiglu, _floats(x=(4, 4), bias=(3, 4), row_scale=(4,)) | {"group_sizes": np.array([2, 0, 1])}, {}),
     "slabs": (ca.mish, _floats(x=(2, 2, 2), bias=(2, 2)) | {"row_counts": np.array([1, 2], np.int32)}, {}),
+    "parameters": (
+        ca.snake,
+        _floats(x=(3, 2), alpha=(2, 2)) | {"beta": np.array([1.5]), "group_sizes": np.array([1, 1])},
+        {},
+    ),
+    "caps": (ca.situ_glu, _floats(x=(2, 4)) | {"gate_cap": np.array([1.0, 2.0]), "up_cap": np.array(0.7)}, {}),
+    "two inputs": (_BLEND, _floats(x=(2, 4), bias=(4,), t=(2,)), {"limit": 1.1, "offset": 0.3}),
     "convolution": (
         ca.causal_conv1d,
         _floats(x=(2, 3, 2), weight=(2, 3), bias=(2,), history=(2, 3, 2)),

@@ -22,7 +22,7 @@ _IN_BLOCKS = {**_EVERYWHERE, "where": "keep(x, y) + keep(~x, z)"}
 _RULES = {
     "whole": _EVERYWHERE,
     "torch": _IN_BLOCKS,
-    "numpy": {**_IN_BLOCKS, "sigmoid": "1 / (1 + exp(-x))"},
+    "numpy": {**_IN_BLOCKS, "sigmoid": "1 / (1 + exp(-x))", "sigmoid_slope": "1 / (2 + e + 1 / e); e = exp(-x)"},
     # The frameworks' own functions split the gradient in a tie, or pass it on at 0.
     "differentiated": {
         **_EVERYWHERE,

@@ -62,7 +62,7 @@ class _Piece(Block):
         if self.picked is None:
             return array
         columns = tuple(array.shape[-self.grid.columns :])
-        if math.prod(array.shape) == math.prod(columns):
+        if math.prod(array.shape[: -self.grid.columns]) == 1:
             return array.reshape((1, *columns))
         return self.xp.broadcast_to(array, (*self.picked.shape, *columns))[self.picked]
 

@@ -26,7 +26,7 @@ from ..registry import Arrays, Runner
 from .buffers import need_copies, refuse_overlaps
 
 OUT = "out:"
-_RESULT_COUNTS = (0, 1, 2, 4, 8, 16, 32)
+_RESULT_COUNTS = (0, 1, 2, 4, 8)
 
 LIBRARY = torch.library.Library("cupy_act", "DEF")
 
@@ -64,10 +64,10 @@ def names_of(call: str, names: str) -> Names:
 
 
 def _packing(call: str, /, inputs: tuple[str, ...], outs: tuple[str, ...]) -> tuple[Any, ...]:
-    """The operator's `names`, the N of `write<N>`, and the names of the new results."""
+    """The operator's `names`, the N of `write<N>` if there is one, and the names of the new results."""
     names = ",".join([*inputs, *(OUT + name for name in outs)])
     new = names_of(call, names).new
-    return names, min(count for count in _RESULT_COUNTS if count >= len(new)), *new
+    return names, min((count for count in _RESULT_COUNTS if count >= len(new)), default=None), *new
 
 
 def invoke(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
@@ -75,7 +75,7 @@ def invoke(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     names, count, *new = constant(_packing, call, {"inputs": tuple(arrays), "outs": tuple(outs)})
     if not outs:
         return dict(zip(new, CALL(call, names, list(arrays.values())), strict=True))
-    if need_copies(list(outs.values())):
+    if count is None or need_copies(list(outs.values())):
         return invoke_and_copy(call, arrays, outs)
     values = WRITES[count](call, names, list(arrays.values()), list(outs.values()))
     if not is_dynamo():  # the kernel marks only the plain tensors inside a subclass or a wrapper of torch.func

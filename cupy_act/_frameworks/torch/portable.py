@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.arrays import Shape
+from ..._core.arrays import Shape, ceil_div, round_up
 from ..._core.portable import Namespace
+
+# How PyTorch divides an operation on the CPU, in elements.
+_WIDEST_VECTORS = 64
+_LEAST_PER_THREAD = 32768
 
 
 class TorchNamespace(Namespace):
@@ -60,6 +64,18 @@ def _keep(condition: Tensor, values: Tensor, out: Tensor | None = None) -> Tenso
     return keep.default(values, condition, 0) if out is None else keep.grad_input(values, condition, 0, grad_input=out)
 
 
+def _sigmoid(values: Tensor, out: Tensor | None = None) -> Tensor:
+    """On whole vectors only. PyTorch rounds the rest otherwise, so a value's result would depend on its place."""
+    count = values.numel()
+    size = round_up(count, _WIDEST_VECTORS * min(torch.get_num_threads(), ceil_div(count, _LEAST_PER_THREAD) or 1))
+    if size == count and values.is_contiguous() and (out is None or out.is_contiguous()):
+        return torch.sigmoid(values, out=out)
+    padded = values.new_empty(size)
+    results = padded[:count].view(values.shape).copy_(values)
+    padded.sigmoid_()
+    return results if out is None else out.copy_(results)
+
+
 # Conditions are 1 or 0 in the dtype of the arithmetic, because operations on booleans are not vectorised.
 _CPU_PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     **{kind: functools.partial(_as_numbers, getattr(torch, kind)) for kind in ("lt", "le", "gt", "ge", "eq", "ne")},
@@ -67,6 +83,7 @@ _CPU_PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     "or": torch.maximum,
     "not": lambda condition, out=None: torch.eq(condition, 0, out=condition.new_empty(0) if out is None else out),
     "keep": _keep,
+    "sigmoid": _sigmoid,
     "clip": lambda values, low, high, out=None: torch.clamp(values, low.item(), high.item(), out=out),
 }
 
