@@ -71,7 +71,7 @@ def lowered_as_for_a_gpu(**keywords):
     try:
         yield
     finally:
-        mlir.register_lowering(custom_call._primitive, custom_call._lower_for_cpu, platform="cpu")
+        mlir.register_lowering(custom_call._primitive, custom_call._lower_portably, platform="cpu")
         jax.clear_caches()
 
 

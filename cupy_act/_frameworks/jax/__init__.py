@@ -1,7 +1,7 @@
-"""JAX arrays, through one XLA custom call.
+"""JAX arrays, through one XLA custom call on CUDA, and through XLA's own operations elsewhere.
 
-From the outside in: `inputs` (adoption), `autodiff`, `batching`, `partitioning`, `custom_call`, and at run time
-`handler`.
+From the outside in: `inputs` (adoption), `autodiff`, `batching`, `partitioning`, `custom_call`, and then either
+`portable` or, at run time, `handler`.
 """
 
 import atexit

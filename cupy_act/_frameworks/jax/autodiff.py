@@ -1,65 +1,106 @@
-"""Reverse mode through the family's own backward call. Every other derivative raises."""
+"""Derivatives of any order. The first in reverse mode is the family's backward call, which keeps only the inputs.
 
+The others are JAX's own derivatives of the portable code. Values always come from the call itself.
+"""
+
+import functools
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from ..._core.dtypes import INTEGERS
+from ..._core.dtypes import FLOATS, INTEGERS
 from ..._core.family import Family
 from ..registry import Arrays
 from .batching import batchable
-from .custom_call import results_of, specs_of, varying_axes
-from .sharding import explicit_mesh, in_mesh_order, placed, summed, with_unrounded
+from .custom_call import results_of, specs_of
+from .linear import Linear, partial_jvp
+from .portable import computed
+from .sharding import explicit_mesh, in_mesh_order, placed, summed, varying_over, with_unrounded
 
-_Residuals = tuple[Arrays, dict[str, None]]  # the second holds `wrt` in its keys, which JAX leaves static
+Types = Mapping[str, Any]  # as `jax.typeof` gives them, with shardings
 
 
 def differentiable(family: Family, arrays: Arrays) -> Arrays:
-    inputs = specs_of(arrays)
-    result_names = tuple(results_of(family, inputs))
-    varying = {name: varying_axes(array) for name, array in arrays.items()}
-    everywhere = frozenset().union(*varying.values())
-    mesh = explicit_mesh(arrays)
-    specs = {name: jax.typeof(array).sharding.spec for name, array in arrays.items()}
-
-    @jax.custom_vjp
-    def call(arrays: Arrays) -> Arrays:
-        return batchable(family, arrays)
-
-    def forward(primals: Arrays) -> tuple[Arrays, _Residuals]:
-        values = {name: primal.value for name, primal in primals.items()}
-        wrt = [name for name, primal in primals.items() if primal.perturbed and inputs[name].dtype not in INTEGERS]
-        results = _final(family.for_training(), values)
-        saved = {name: results.get(f"saved_{name}", value) for name, value in values.items()}
-        return {name: results[name] for name in result_names}, (saved, dict.fromkeys(wrt))
-
-    def backward(residuals: _Residuals, cotangents: Arrays) -> tuple[Arrays]:
-        saved, wrt = residuals
-        gradients: Arrays = dict.fromkeys(inputs)
-        flowing = {name for name, cotangent in cotangents.items() if not isinstance(cotangent, SymbolicZero)}
-        if not (wrt and flowing):
-            return (gradients,)
-        gradient = family.for_training().backward(tuple(wrt), inputs["x"].dtype)  # raises for a call that has none
-        if "y" in flowing:
-            # Inside shard_map, the gradient of an array that all devices share is a sum over them.
-            sums = {f"d{name}": in_mesh_order(everywhere - varying[name]) for name in wrt}
-            parts = _final(with_unrounded(gradient, sums), saved | {"dy": cotangents["y"]})
-            for name in wrt:
-                total = summed(parts[f"d{name}"], sums[f"d{name}"], inputs[name].dtype)
-                gradients[name] = placed(total, total.shape, mesh and jax.NamedSharding(mesh, specs[name]))
-        return (gradients,)
-
-    call.defvjp(forward, backward, symbolic_zeros=True)
-    return call(arrays)
-
-
-def _final(family: Family, arrays: Arrays) -> Arrays:
-    """A call that is part of a derivative already."""
-
-    def refuse(*_: Any) -> NoReturn:
-        raise TypeError(f"{family.name}: second derivatives are not supported")
-
     call = jax.custom_jvp(lambda arrays: batchable(family, arrays))
-    call.defjvp(refuse)
+    call.defjvp(lambda primals, tangents: _jvp(family, *primals, *tangents), symbolic_zeros=True)
     return call(arrays)
+
+
+def _jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    tangents = {n: t for n, t in tangents.items() if not isinstance(t, SymbolicZero) and not _is_integer(arrays[n])}
+    if not tangents:
+        results, found = differentiable(family, arrays), {}
+    elif family.is_gradient:
+        results = differentiable(family, arrays)
+        found = _portable_tangents(family, _types_of(results), arrays, tangents)
+    else:
+        results, found = _forward_jvp(family, arrays, tangents)
+    return results, {n: found[n] if n in found else zero_from_primal(r, symbolic_zeros=True) for n, r in results.items()}
+
+
+def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    if any(name.startswith("saved_") for name in family.result_names(arrays)):  # it is part of a derivative already
+        _refuse_codes(family)
+    training, inputs = family.for_training(), _types_of(arrays)
+    everything = differentiable(training, arrays)
+    results = {name: everything[name] for name in results_of(family, specs_of(arrays))}
+    saved = {name: everything.get(f"saved_{name}", array) for name, array in arrays.items()}
+    # Only y has a tangent. A call without one, as quantize is, gives all its results tangents that raise when used.
+    carriers = ["y"] if "y" in results else [name for name, result in results.items() if not _is_integer(result)]
+    types = _types_of(results)
+
+    def push(saved: Arrays, tangents: Arrays) -> Any:
+        training.backward(tuple(tangents), str(inputs["x"].dtype))  # raises for a call that has no gradient
+        return _portable_tangents(family, {"y": types["y"]}, saved, tangents)["y"]
+
+    pull = functools.partial(_gradients, training, inputs)
+    return results, {name: Linear(push, pull, types[name])(saved, tangents) for name in carriers}
+
+
+def _gradients(training: Family, inputs: Types, saved: Arrays, dy: Any, wrt: tuple[str, ...]) -> Arrays:
+    backward = training.backward(wrt, str(inputs["x"].dtype))
+    # Inside shard_map, the gradient of an array that all devices share is a sum over them.
+    varying = {name: type_.manual_axis_type.varying for name, type_ in inputs.items()}
+    sums = {f"d{name}": in_mesh_order(frozenset().union(*varying.values()) - varying[name]) for name in wrt}
+    parts, mesh = differentiable(with_unrounded(backward, sums), saved | {"dy": dy}), explicit_mesh(saved)
+    gradients = {}
+    for name in wrt:
+        total = summed(parts[f"d{name}"], sums[f"d{name}"], inputs[name].dtype)
+        gradients[name] = placed(total, total.shape, mesh and jax.NamedSharding(mesh, inputs[name].sharding.spec))
+    return gradients
+
+
+def _portable_tangents(family: Family, wanted: Types, arrays: Arrays, tangents: Arrays) -> Arrays:
+    inputs, mesh = specs_of(arrays), explicit_mesh(arrays)
+    if inputs["x"].dtype not in FLOATS:
+        _refuse_codes(family)
+    results = {name: spec for name, spec in results_of(family, inputs).items() if name in wanted}
+
+    def portable(arrays: Arrays) -> Arrays:
+        found = computed(family, arrays, inputs, results, "differentiated")
+        return {name: varying_over(wanted[name].manual_axis_type.varying, array) for name, array in found.items()}
+
+    if mesh is None:
+        return partial_jvp(portable, arrays, tangents)[1]
+    # The portable code knows nothing of shardings, so XLA chooses them inside it.
+    shardings = {name: jax.NamedSharding(mesh, type_.sharding.spec) for name, type_ in wanted.items()}
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(portable, axes=mesh.explicit_axes, out_sharding=shardings)
+        return partial_jvp(automatic, arrays, tangents)[1]
+
+
+def _refuse_codes(family: Family) -> NoReturn:
+    raise TypeError(
+        f"{family.name}: save_input keeps x as FP8, which gives only first derivatives in reverse mode; "
+        "for second derivatives or forward mode, leave it out"
+    )
+
+
+def _types_of(arrays: Arrays) -> Types:
+    return {name: jax.typeof(array) for name, array in arrays.items()}
+
+
+def _is_integer(array: Any) -> bool:
+    return str(array.dtype) in INTEGERS

@@ -1,4 +1,7 @@
-"""The primitive for one call on one device's arrays, and its lowering to an XLA custom call."""
+"""The primitive for one call on one device's arrays, and its lowerings.
+
+On CUDA it is an XLA custom call, and on any other platform the portable code.
+"""
 
 import functools
 import math
@@ -16,10 +19,11 @@ from ..._core.plan import WORKSPACE, Plan, Target
 from ..._cuda.gpu import gpu
 from ..registry import Arrays
 from . import handler, xla_api
+from .portable import computed
 
 TARGET = "cupy_act"
 
-xla_api.register(TARGET, "cpu", handler.run_on_host)
+xla_api.register(TARGET, "cpu", handler.run_on_host)  # only programs that earlier releases exported call it
 xla_api.register(TARGET, "CUDA", handler.Launcher(gpu), capturable=True)
 
 
@@ -83,9 +87,16 @@ def _run_without_jit(*arrays: Any, call: str, names: tuple[str, ...]) -> Any:
         return _compiled(call, names)(*arrays)
 
 
-def _lower_for_cpu(ctx: Any, *operands: Any, call: str, names: tuple[str, ...]) -> Any:
-    _, inputs, results = describe(ctx.avals_in, call, names)
-    return jax.ffi.ffi_lowering(TARGET)(ctx, *operands, call=handler.attribute(call, inputs, results))
+def _lower_portably(ctx: Any, *operands: Any, call: str, names: tuple[str, ...]) -> Any:
+    family, inputs, results = describe(ctx.avals_in, call, names)
+
+    def portable(*arrays: Any) -> list[Any]:
+        return list(computed(family, dict(zip(names, arrays, strict=True)), inputs, results, "whole").values())
+
+    # JAX has checked the shardings by now, and the portable code knows nothing of them.
+    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return mlir.lower_fun(portable)(ctx.replace(avals_in=plain), *operands)
 
 
 def lower_for_gpu(
@@ -143,9 +154,9 @@ def new_primitive(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_abstract_eval(_result_types)
     primitive.def_impl(_run_without_jit)
+    mlir.register_lowering(primitive, _lower_portably)
     return primitive
 
 
 _primitive = new_primitive(TARGET)
-mlir.register_lowering(_primitive, _lower_for_cpu, platform="cpu")
 mlir.register_lowering(_primitive, lower_for_gpu, platform="cuda")

@@ -1,7 +1,8 @@
 """Runs a call on each device's shards.
 
-On an Explicit mesh the arrays' types tell their shardings. On an Auto mesh only XLA knows them, while it compiles:
-the program holds a placeholder, and XLA asks `_partition` for the code of one shard.
+On an Explicit mesh the arrays' types tell their shardings. On an Auto mesh only XLA knows them, while it compiles.
+It partitions its own operations by itself. For our CUDA call the program holds a placeholder, and XLA asks `_partition`
+for the code of one shard.
 
 JAX's `custom_partitioning` does the same, but its placeholder holds a Python object's address, so the program misses
 the persistent cache and cannot be exported. Ours holds a description of the call. That takes some of JAX's private
@@ -13,7 +14,7 @@ import functools
 import importlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,7 +48,7 @@ def call_sharded(family: Family, arrays: Arrays) -> Arrays:
     is_empty = any(0 in array.shape for array in arrays.values())  # XLA's partitioners can crash on these
     if not mesh.explicit_axes:
         # XLA cannot partition a custom call inside shard_map.
-        return call_locally(family, arrays) if is_empty or mesh.manual_axes else _call_partitioned(family, arrays)
+        return call_locally(family, arrays) if is_empty or mesh.manual_axes else bind(_primitive, family, arrays)
     if mesh.size > 1:
         _require_known_sizes(family, specs_of(arrays))
     split = typed_split(family, arrays, mesh)
@@ -72,9 +73,7 @@ def _require_known_sizes(family: Family, inputs: Specs) -> None:
         raise ValueError(f"{family.name}: symbolic sizes cannot be used on several devices; export for fixed sizes")
 
 
-def _call_partitioned(family: Family, arrays: Arrays) -> Arrays:
-    if IS_REGISTERED:
-        return bind(_primitive, family, arrays)
+def _by_custom_partitioning(family: Family, arrays: Arrays) -> Arrays:
     from jax.experimental.custom_partitioning import custom_partitioning
 
     def split_of(mesh: Any, operands: tuple[Arrays]) -> Split:
@@ -125,12 +124,16 @@ def _propagation_rule(family: Family, inputs: Specs) -> Any:
 def _lower(platform: str, ctx: Any, *operands: Any, call: str, names: tuple[str, ...]) -> Any:
     family, inputs, results = describe(ctx.avals_in, call, names)
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+    def through(function: Callable[[Family, Arrays], Arrays], *arrays: Any) -> list[Any]:
+        found = function(family, dict(zip(names, arrays, strict=True)))
+        return [found[name] for name in results]
+
     if devices == 1:
-        whole = mlir.lower_fun(
-            lambda *arrays: list(call_locally(family, dict(zip(names, arrays, strict=True))).values())
-        )
-        return whole(ctx, *operands)
+        return mlir.lower_fun(functools.partial(through, call_locally))(ctx, *operands)
     _require_known_sizes(family, inputs)
+    if not IS_REGISTERED:
+        return mlir.lower_fun(functools.partial(through, _by_custom_partitioning))(ctx, *operands)
     # The cache's key sees only this text, and another release may write other code for a shard.
     release = importlib.import_module("cupy_act").__version__
     text = json.dumps(
@@ -229,5 +232,4 @@ def _register() -> bool:
 _private = SimpleNamespace()
 IS_REGISTERED = _register()
 _primitive = new_primitive(PLACEHOLDER)
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(_primitive, functools.partial(_lower, _platform), platform=_platform)
+mlir.register_lowering(_primitive, functools.partial(_lower, "cuda"), platform="cuda")

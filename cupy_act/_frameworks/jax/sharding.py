@@ -85,9 +85,13 @@ def fitted(family: Family, arrays: Arrays) -> Arrays:
     inputs = {}
     for name, array in arrays.items():
         array = placed(array, shapes.get(name, array.shape), None if split is None else split.sharding(name))
-        missing = in_mesh_order(varying - varying_axes(array))
-        inputs[name] = jax.lax.pcast(array, missing, to="varying") if missing else array
+        inputs[name] = varying_over(varying, array)
     return inputs
+
+
+def varying_over(axes: frozenset[Any], array: Any) -> Any:
+    missing = in_mesh_order(axes - varying_axes(array))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 def in_mesh_order(axes: frozenset[Any]) -> tuple[Any, ...]:
