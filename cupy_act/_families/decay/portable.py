@@ -8,8 +8,9 @@ from ..._core.portable import Arrays, Block, Frame, Grid, Work
 
 def decay_gate(work: Work) -> None:
     (shape, dtype, _), (heads,) = work.inputs["x"], work.inputs["a_log"].shape
-    columns = heads, 0 if surely(heads == 0) else shape[-1] // heads
-    grid = Grid((*shape[:-1], *columns), math_dtype(dtype), columns=2)
+    # A last axis of size 1 would make XLA's sums on the CPU twenty times slower.
+    columns = (heads,) if surely(heads == shape[-1]) else (heads, shape[-1] // heads)
+    grid = Grid((*shape[:-1], *columns), math_dtype(dtype), columns=len(columns))
 
     def body(block: Block) -> Arrays:
         a, rate = block["x"] + block["dt_bias"] if "dt_bias" in block else block["x"], -work.xp.exp(block["a_log"])
@@ -19,5 +20,6 @@ def decay_gate(work: Work) -> None:
         y, dx = rate * softplus["value"], rate * softplus["slope"] * dy
         return {"y": y, "dx": dx, "ddt_bias": dx, "da_log": dy * y}
 
-    reads = {"x": Frame(grid.shape), "dy": Frame(grid.shape), "a_log": Frame((heads, 1)), "dt_bias": Frame(columns)}
+    per_head = Frame((heads, 1)[: len(columns)])
+    reads = {"x": Frame(grid.shape), "dy": Frame(grid.shape), "a_log": per_head, "dt_bias": Frame(columns)}
     work.map(grid, reads, {"y": reads["x"], **{f"d{name}": frame for name, frame in reads.items()}}, body)
