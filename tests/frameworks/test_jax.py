@@ -41,9 +41,9 @@ def assert_right(results, subject, arrays, **options):
 
 
 def kernel_calls(function, *arguments):
-    """The lines of the compiled program that call a kernel."""
-    text = jax.jit(function).lower(*arguments).compile().as_text()
-    return [line for line in text.splitlines() if 'custom_call_target="cupy_act"' in line]
+    """The lines of the program for CUDA that call a kernel."""
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    return [line for line in text.splitlines() if "custom_call @cupy_act(" in line]
 
 
 def counts(*values):
@@ -149,7 +149,7 @@ def test_vmap_over_rows_is_one_kernel():
     a = put(CASES["mixed_precision"])
     batched = jax.vmap(lambda x: ca.swiglu(x, bias=a["bias"], row_scale=a["row_scale"][0]))
     (call,) = kernel_calls(batched, a["x"])
-    assert "bf16[2,5,16]" in call
+    assert "2x5x16xbf16" in call
 
 
 def test_scan():
@@ -160,15 +160,6 @@ def test_scan():
         return jax.lax.scan(step, bias, (x, row_scale))[1]
 
     assert_right(y_and_gradients(op, put(arrays)), SWIGLU, arrays)
-
-
-def test_other_derivatives_raise():
-    x = jnp.float32(1)
-    for second in (jax.grad(jax.grad(ca.silu)), jax.hessian(ca.silu), jax.grad(lambda x: ca.silu.backward(x, x).x)):
-        with pytest.raises(TypeError, match="silu: second derivatives are not supported"):
-            second(x)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(ca.silu, (x,), (x,))
 
 
 def test_options_are_never_stale():
@@ -256,10 +247,10 @@ class Saving(ActivationForward):
         axes = super().axes(inputs)
         return axes._replace(labels={**axes.labels, "extra": axes.labels["x"], "saved_x": axes.labels["x"]})
 
-    def compute(self, arrays, kept):
-        super().compute(arrays, kept)
-        for name in arrays.keys() & {"extra", "saved_x"}:
-            arrays[name][...] = arrays["x"]
+    def compute(self, work):
+        for name in work.results.keys() & {"extra", "saved_x"}:
+            work.put(name, work.xp.convert(work.arrays["x"], work.results.pop(name).dtype))
+        super().compute(work)
 
     def for_training(self):
         return dataclasses.replace(self, saves=True)

@@ -1,5 +1,6 @@
 """Programs that outlive a process: those that are exported, and those in JAX's persistent cache."""
 
+import dataclasses
 import hashlib
 import itertools
 import re
@@ -17,8 +18,9 @@ from cupy_act._core.family import family_of
 from cupy_act._core.plan import Target
 from cupy_act._frameworks.jax import batching, custom_call, partitioning
 from tests.emulator import SMALL_GPU
-from tests.frameworks.test_jax_handler import lowered_as_for_a_gpu
-from tests.support.cases import F32, normal
+from tests.frameworks.test_jax import assert_right
+from tests.frameworks.test_jax_handler import lowered_as_for_a_gpu, partitioned_as_for_a_gpu
+from tests.support.cases import F32, SWIGLU, normal
 from tests.support.compare import assert_same_bits
 from tests.support.processes import finish, start
 
@@ -170,6 +172,19 @@ def test_nor_with_the_gradients_of_parameters(count, experts):
         assert all(launch.kernel.size <= 4096 for launch in plan.launches)
 
 
+def test_a_stored_program_that_has_the_custom_call_for_the_cpu():
+    """An earlier release exported this step. The file has its module alone, so that reading needs no flatbuffers."""
+    stored = (Path(__file__).parents[1] / "data" / "stored" / "jax_step.mlirbc").read_bytes()
+    step = jax.jit(with_gradients(lambda x, bias: ca.swiglu(x, bias=bias)))
+    arrays = {"x": normal((96, 16)), "bias": normal(16, seed=1)}
+    with jax.default_device(jax.devices("cpu")[0]):
+        exported = jax.export.export(step, platforms=["cpu"])(*arrays.values())
+        loaded = dataclasses.replace(exported, mlir_module_serialized=stored)
+        assert loaded.mlir_module().count("custom_call @cupy_act(") == 2
+        y, (dx, dbias) = loaded.call(*arrays.values())
+    assert_right({"y": y, "x": dx, "bias": dbias}, SWIGLU, arrays | {"dy": np.asarray(y)})
+
+
 def placed(case, mesh):
     """With the rows sharded."""
     specs = [jax.P(*("rows" if size == 96 else None for size in shape)) for shape in STEPS[case][1](96, 16)]
@@ -201,9 +216,10 @@ def run_a_cached_step(folder, kind):
 
 
 def on_cpus(count, call, before="", **environment):
+    """Several CPUs stand in for several GPUs, so they get the placeholder."""
     # XLA's CPU collectives can deadlock when it has no more threads than devices.
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": count, "PJRT_NPROC": 16}
-    return finish(start(before, f"from {__name__} import *; {call}", **environment))
+    return finish(start(before, f"from {__name__} import *\nwith partitioned_as_for_a_gpu(): {call}", **environment))
 
 
 def check_one_entry(folder, run):
@@ -249,6 +265,9 @@ def export_sharded_steps():
         one = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType[kind],))
         (x,) = placed("l2_norm", one)
         assert_same_results(for_any_rows(one).call(x), ca.swiglu(x))
+
+    for kind in ("Auto", "Explicit"):  # no custom call is allowed
+        jax.export.export(jax.jit(STEPS["bias"][0]), platforms=["tpu"])(*placed("bias", mesh_of(kind)))
     print("exported")
 
 

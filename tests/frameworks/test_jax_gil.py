@@ -1,4 +1,4 @@
-"""The handler needs the GIL, so nothing may wait for XLA while holding it. A hang here ends as a failure."""
+"""A GPU's handler needs the GIL, so nothing may wait for XLA while holding it. A hang here ends as a failure."""
 
 import subprocess
 
@@ -50,6 +50,20 @@ def test_exit_with_steps_pending(ending, environment):
     assert after_twenty_steps(f"{ENDINGS[ending]}\nprint('queued')", environment | two_devices) == "queued"
 
 
+def test_exit_with_the_handler_of_a_stored_program_pending():
+    source = """
+        from cupy_act._frameworks.jax.handler import attribute
+
+        text = attribute(ca.relu._plain_call, ["x"], ["y"])
+        stored = jax.jit(lambda x: jax.ffi.ffi_call("cupy_act", x)(x @ x, call=text) / size)
+        for _ in range(20):
+            x = stored(x)
+        del x
+        print("queued")
+    """
+    assert after_twenty_steps(source, {"JAX_PLATFORMS": "cpu"}) == "queued"
+
+
 @pytest.mark.parametrize("environment", [CPU, GPU])
 def test_the_exit_code_is_kept(environment):
     assert after_twenty_steps("print('queued'); raise SystemExit(3)", environment, code=3) == "queued"
@@ -62,7 +76,7 @@ def test_a_result_that_has_no_memory_yet_does_not_hang(environment):
     assert after_twenty_steps(source, environment) == "1.0"
 
 
-@pytest.mark.parametrize("environment", [GPU])
+@pytest.mark.parametrize("environment", [CPU, GPU])
 def test_the_address_of_a_pending_result(environment):
     source = "print(x.unsafe_buffer_pointer() == x.block_until_ready().unsafe_buffer_pointer())"
     assert after_twenty_steps(source, environment) == "True"

@@ -10,7 +10,7 @@ import pytest
 from jax.interpreters import mlir
 
 import cupy_act as ca
-from cupy_act._frameworks.jax import custom_call, handler, xla_api
+from cupy_act._frameworks.jax import custom_call, handler, partitioning, xla_api
 from tests.emulator import SMALL_GPU, EmulatedGpu, config_at
 from tests.emulator.compiler import twin_header
 from tests.frameworks.test_jax import CASES, assert_right, put, y_and_gradients
@@ -64,15 +64,24 @@ def on_the_cpu():
 
 
 @contextlib.contextmanager
-def lowered_as_for_a_gpu(**keywords):
-    lower = functools.partial(custom_call.lower_for_gpu, target="emulated_gpu", **keywords)
-    mlir.register_lowering(custom_call._primitive, lower, platform="cpu")
+def _lowered_by(primitive, rule):
+    mlir.register_lowering(primitive, rule, platform="cpu")
     jax.clear_caches()
     try:
         yield
     finally:
-        mlir.register_lowering(custom_call._primitive, custom_call._lower_portably, platform="cpu")
+        mlir.register_lowering(primitive, custom_call._lower_portably, platform="cpu")
         jax.clear_caches()
+
+
+def lowered_as_for_a_gpu(**keywords):
+    lower = functools.partial(custom_call.lower_for_gpu, target="emulated_gpu", **keywords)
+    return _lowered_by(custom_call._primitive, lower)
+
+
+def partitioned_as_for_a_gpu():
+    """Through our placeholder. Otherwise XLA partitions the CPU's operations by itself."""
+    return _lowered_by(partitioning._primitive, functools.partial(partitioning._lower, "cpu"))
 
 
 TALL = inputs(SWIGLU, (700, 16), bias=F32)

@@ -3,6 +3,7 @@
 JAX fixes its devices when it starts, so one test runs this file again in a process that has them.
 """
 
+import contextlib
 import os
 import re
 
@@ -15,13 +16,14 @@ from jax.sharding import AxisType
 
 import cupy_act as ca
 from tests.frameworks.test_jax import assert_right, counts, y_and_gradients
-from tests.support.cases import BF16, F32, SWIGLU, inputs, normal
+from tests.frameworks.test_jax_handler import partitioned_as_for_a_gpu
+from tests.support.cases import BF16, F32, F64, SWIGLU, inputs, normal
 from tests.support.processes import finish, start
 
 pytestmark = pytest.mark.bridge
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-MESHES = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
+MESHES = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO), "by_xla": (AUTO, AUTO)}
 
 PACKED = inputs(SWIGLU, (8, 12), BF16, bias=BF16, scale=F32, mask=bool)
 SEPARATE = inputs(SWIGLU, (8, 12), BF16, separate=True, bias=BF16, up_bias=F32, scale=BF16)
@@ -75,7 +77,44 @@ def run_and_list_collectives(function, arrays):
     return compiled(arrays), set(re.findall(r" (all-[a-z-]+|collective-[a-z]+)\(", compiled.as_text()))
 
 
+def plain_swiglu(a):
+    return jax.nn.silu(a["x"] + a["bias"]) * (a["up"] + a["up_bias"]) * a["row_scale"][:, None]
+
+
+def higher_derivatives(op, arrays):
+    def penalty(arrays):
+        return sum((g * g).sum() for g in jax.grad(lambda a: jnp.sin(op(a)).sum())(arrays).values())
+
+    return jax.jvp(op, (arrays,), (arrays,))[1], jax.grad(penalty)(arrays)
+
+
 class OnFourDevices:
+    @pytest.fixture(autouse=True)
+    def partitioning(self, request):
+        """The CPUs stand in for GPUs, but for the kind "by_xla"."""
+        is_by_xla = "kind" in request.fixturenames and request.getfixturevalue("kind") == "by_xla"
+        with contextlib.nullcontext() if is_by_xla else partitioned_as_for_a_gpu():
+            yield
+
+    @pytest.mark.parametrize(("kind", "manual"), [(k, None) for k in MESHES] + [("auto", "ab"), ("explicit", "a")])
+    def test_higher_derivatives(self, kind, manual):
+        arrays = inputs(SWIGLU, (8, 12), F64, separate=True, bias=F64, up_bias=F64, scale=F64)
+        del arrays["dy"]
+
+        def op(arrays):
+            return ca.swiglu(**arrays)
+
+        if manual:
+            specs = {name: P(*(axis if axis in manual else None for axis in TILES[name])) for name in arrays}
+            op = jax.shard_map(op, in_specs=(specs,), out_specs=specs["x"], axis_names=set(manual))
+        derivatives = jax.jit(higher_derivatives, static_argnums=0)
+        with jax.enable_x64(True):
+            expected = derivatives(plain_swiglu, arrays)
+            with jax.set_mesh(mesh := mesh_of(kind)):
+                got = derivatives(op, shard(arrays, TILES, mesh))
+        for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_allclose(one, other, rtol=1e-10, atol=1e-10)
+
     # JAX's own gradients are gathered where one array axis is split over an Explicit and an Auto axis.
     @pytest.mark.parametrize(("case", "kind"), [(c, k) for c in LOCAL for k in MESHES if (c, k) != ("rows", "mixed")])
     def test_shards_stay_where_they_are(self, case, kind):
@@ -88,7 +127,7 @@ class OnFourDevices:
             assert results[name].sharding.is_equivalent_to(given["x"].sharding, arrays["x"].ndim)
         assert_right(results, SWIGLU, arrays)
 
-    @pytest.mark.parametrize("kind", ["auto", "explicit"])
+    @pytest.mark.parametrize("kind", ["auto", "explicit", "by_xla"])
     @pytest.mark.parametrize("case", GATHERED)
     def test_any_other_sharding_gives_the_same_results(self, case, kind):
         arrays, specs = GATHERED[case]
@@ -104,8 +143,9 @@ class OnFourDevices:
             {name: getattr(grads, name) for name in (*SEPARATE.keys() - {"dy", "row_mask"}, "y")}, SWIGLU, SEPARATE
         )
 
-    def test_uneven_shards(self):
-        arrays, mesh = inputs(SWIGLU, (7, 8), bias=F32), mesh_of("auto")
+    @pytest.mark.parametrize("kind", ["auto", "by_xla"])
+    def test_uneven_shards(self, kind):
+        arrays, mesh = inputs(SWIGLU, (7, 8), bias=F32), mesh_of(kind)
 
         def uneven(arrays):
             x = jax.lax.with_sharding_constraint(arrays["x"], jax.NamedSharding(mesh, P("a")))

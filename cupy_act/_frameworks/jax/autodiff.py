@@ -8,36 +8,27 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from ..._core.dtypes import FLOATS, INTEGERS
 from ..._core.family import Family
 from ..registry import Arrays
 from .batching import batchable
 from .custom_call import results_of, specs_of
-from .linear import Linear, partial_jvp
 from .portable import computed
+from .rules import Linear, partial_jvp, with_jvp
 from .sharding import explicit_mesh, in_mesh_order, placed, summed, varying_over, with_unrounded
 
 Types = Mapping[str, Any]  # as `jax.typeof` gives them, with shardings
 
 
 def differentiable(family: Family, arrays: Arrays) -> Arrays:
-    call = jax.custom_jvp(lambda arrays: batchable(family, arrays))
-    call.defjvp(lambda primals, tangents: _jvp(family, *primals, *tangents), symbolic_zeros=True)
-    return call(arrays)
+    jvp = _backward_jvp if family.is_gradient else _forward_jvp
+    return with_jvp(functools.partial(batchable, family), functools.partial(jvp, family), arrays)
 
 
-def _jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-    tangents = {n: t for n, t in tangents.items() if not isinstance(t, SymbolicZero) and not _is_integer(arrays[n])}
-    if not tangents:
-        results, found = differentiable(family, arrays), {}
-    elif family.is_gradient:
-        results = differentiable(family, arrays)
-        found = _portable_tangents(family, _types_of(results), arrays, tangents)
-    else:
-        results, found = _forward_jvp(family, arrays, tangents)
-    return results, {n: found[n] if n in found else zero_from_primal(r, symbolic_zeros=True) for n, r in results.items()}
+def _backward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    results = differentiable(family, arrays)
+    return results, _portable_tangents(family, _types_of(results), arrays, tangents)
 
 
 def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
@@ -48,7 +39,7 @@ def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arra
     results = {name: everything[name] for name in results_of(family, specs_of(arrays))}
     saved = {name: everything.get(f"saved_{name}", array) for name, array in arrays.items()}
     # Only y has a tangent. A call without one, as quantize is, gives all its results tangents that raise when used.
-    carriers = ["y"] if "y" in results else [name for name, result in results.items() if not _is_integer(result)]
+    carriers = ["y"] if "y" in results else [name for name in results if str(results[name].dtype) not in INTEGERS]
     types = _types_of(results)
 
     def push(saved: Arrays, tangents: Arrays) -> Any:
@@ -100,7 +91,3 @@ def _refuse_codes(family: Family) -> NoReturn:
 
 def _types_of(arrays: Arrays) -> Types:
     return {name: jax.typeof(array) for name, array in arrays.items()}
-
-
-def _is_integer(array: Any) -> bool:
-    return str(array.dtype) in INTEGERS

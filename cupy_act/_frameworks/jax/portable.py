@@ -44,15 +44,18 @@ class JaxNamespace(Namespace):
         return array if array.dtype == NUMPY[dtype] else jax.lax.bitcast_convert_type(array, NUMPY[dtype])
 
     def total(self, array: Any, axes: Shape) -> Any:
-        return array.sum(axes, keepdims=True)
+        """XLA's CPU sums can take fifteen times as long if the array has axes of size 1."""
+        long = [axis for axis, size in enumerate(array.shape) if size != 1]
+        sums = array.reshape([array.shape[axis] for axis in long]).sum([long.index(axis) for axis in axes if axis in long])
+        return sums.reshape([1 if axis in axes else size for axis, size in enumerate(array.shape)])
 
     def running_max(self, vector: Any) -> Any:
         return jax.lax.cummax(vector)
 
     def searchsorted(self, ends: Any, values: Any, side: str) -> Any:
-        """A binary search must know its number of steps."""
-        method = "compare_all" if jax.export.is_symbolic_dim(ends.shape[0]) else "scan"
-        return jnp.searchsorted(ends, values, side, method=method)
+        if jax.export.is_symbolic_dim(ends.shape[0]):  # a binary search must know its number of steps
+            return {"left": jnp.less, "right": jnp.less_equal}[side](ends, values[..., None]).sum(-1)
+        return jnp.searchsorted(ends, values, side)
 
     def add_rows(self, table: Any, index: Any, rows: Any) -> Any:
         return table.at[index].add(rows, indices_are_sorted=True)

@@ -1,0 +1,139 @@
+"""Two primitives that attach derivatives to a function. JAX's own means fall short of what `autodiff` needs.
+
+`jax.custom_jvp` loses its rule in the gradient of a `scan`, so that could not be differentiated again. `linear_call`
+has no rule for `vmap`, and traces both of its sides at once. No function that is passed here may hold on to a tracer.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, jaxpr_as_fun, unmapped_aval
+from jax.interpreters import ad, batching, mlir
+
+from ..registry import Arrays
+
+Jvp = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]  # tangents that are zero are left out, on both sides
+
+
+def partial_jvp(function: Callable[[Any], Any], values: dict[Any, Any], tangents: dict[Any, Any]) -> tuple[Any, Any]:
+    """`jax.jvp`, where the values without a tangent are constants. A tangent of zeros would turn infinity into NaN."""
+    return jax.jvp(lambda moving: function(values | moving), ({key: values[key] for key in tangents},), (tangents,))
+
+
+def _nonzero(tangents: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: t for key, t in tangents.items() if type(t) is not ad.Zero and t.dtype != jax.dtypes.float0}
+
+
+def _mapped(axis: Any, function: Callable[..., Any], *in_axes: Any) -> Callable[..., Any]:
+    return jax.vmap(function, in_axes, axis_size=axis.size, spmd_axis_name=axis.spmd_name)
+
+
+def with_jvp(function: Callable[[Arrays], Arrays], jvp: Jvp, arrays: Arrays) -> Arrays:
+    """`function(arrays)`, whose derivatives come from `jvp`."""
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(arrays)
+    operands, inputs = jax.tree.flatten(arrays)
+    outputs = jax.tree.structure(results)
+    return outputs.unflatten(_call.bind(*operands, jaxpr=jaxpr, jvp=jvp, trees=(inputs, outputs)))
+
+
+def _evaluate(*operands: Any, jaxpr: Any, **_: Any) -> Any:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def _call_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, jvp: Jvp, trees: Any) -> tuple[Any, Any]:
+    moving = _nonzero(trees[0].unflatten(tangents))
+    if moving:
+        results, found = jvp(trees[0].unflatten(operands), moving)
+    else:
+        results, found = trees[1].unflatten(_call.bind(*operands, jaxpr=jaxpr, jvp=jvp, trees=trees)), {}
+    zeros = {name: ad.Zero(jax.typeof(result).to_tangent_aval()) for name, result in results.items()}
+    return trees[1].flatten_up_to(results), trees[1].flatten_up_to(zeros | found)
+
+
+def _call_batched(axis: Any, operands: Sequence[Any], dims: Any, *, jaxpr: Any, jvp: Jvp, trees: Any) -> tuple[Any, Any]:
+    if all(dim is None for dim in dims):
+        return _call.bind(*operands, jaxpr=jaxpr, jvp=jvp, trees=trees), [None] * trees[1].num_leaves
+    by_name = trees[0].unflatten(dims)
+
+    def function(arrays: Arrays) -> Arrays:
+        return trees[1].unflatten(_evaluate(*jax.tree.leaves(arrays), jaxpr=jaxpr))
+
+    def batched_jvp(arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        return _mapped(axis, jvp, by_name, {name: by_name[name] for name in tangents})(arrays, tangents)
+
+    results = with_jvp(_mapped(axis, function, by_name), batched_jvp, trees[0].unflatten(operands))
+    return jax.tree.leaves(results), [0] * len(results)
+
+
+_call = Primitive("cupy_act_call")
+_call.multiple_results = True
+_call.def_impl(_evaluate)
+_call.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
+mlir.register_lowering(_call, mlir.lower_fun(_evaluate))
+ad.primitive_jvps[_call] = _call_jvp
+batching.fancy_primitive_batchers[_call] = _call_batched
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Linear:
+    """The map from some inputs' tangents to one result's. Forward mode runs `push`, and reverse mode only `pull`."""
+
+    push: Callable[[Arrays, Arrays], Any]  # (residuals, tangents) -> the result's tangent
+    pull: Callable[[Arrays, Any, tuple[str, ...]], Arrays]  # (residuals, cotangent, names) -> those inputs' cotangents
+    result_type: Any
+
+    def __call__(self, residuals: Arrays, tangents: Arrays) -> Any:
+        operands, tree = jax.tree.flatten((residuals, tangents))
+        return _linear.bind(*operands, linear=self, tree=tree)
+
+
+def _push(*operands: Any, linear: Linear, tree: Any) -> Any:
+    return linear.push(*tree.unflatten(operands))
+
+
+def _result_type(*operands: Any, linear: Linear, tree: Any) -> Any:
+    """A `vmap` with `spmd_axis_name` makes the operands vary over more axes of a `shard_map`."""
+    manual = linear.result_type.manual_axis_type
+    varying = manual.varying.union(*(operand.manual_axis_type.varying for operand in operands))
+    return linear.result_type.update(manual_axis_type=manual.update(varying=varying))
+
+
+def _linear_jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    moving = _nonzero(dict(enumerate(tangents)))
+    return partial_jvp(lambda values: _push(*values.values(), **params), dict(enumerate(operands)), moving)
+
+
+def _transpose(cotangent: Any, *operands: Any, linear: Linear, tree: Any) -> list[Any]:
+    residuals, tangents = tree.unflatten(operands)
+    wrt = tuple([name for name, tangent in tangents.items() if ad.is_undefined_primal(tangent)])
+    found = {} if type(cotangent) is ad.Zero else linear.pull(residuals, cotangent, wrt)
+    return [None] * len(residuals) + [found.get(name) for name in tangents]
+
+
+def _linear_batched(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, linear: Linear, tree: Any) -> tuple[Any, Any]:
+    """It stays a `Linear`, so that the gradient of a `vmap` is the `vmap` of `pull`."""
+    if all(dim is None for dim in dims):
+        return linear(*tree.unflatten(operands)), None
+    residual_dims, tangent_dims = tree.unflatten(dims)
+
+    def pull(residuals: Arrays, cotangent: Any, wrt: tuple[str, ...]) -> Arrays:
+        each = _mapped(axis, lambda *example: linear.pull(*example, wrt), residual_dims, 0)(residuals, cotangent)
+        return {
+            name: batch.sum(0) if tangent_dims[name] is None else jax.numpy.moveaxis(batch, 0, tangent_dims[name])
+            for name, batch in each.items()
+        }
+
+    result_type = unmapped_aval(axis.size, 0, linear.result_type, axis.explicit_mesh_axis)
+    push = _mapped(axis, linear.push, residual_dims, tangent_dims)
+    return Linear(push, pull, result_type)(*tree.unflatten(operands)), 0
+
+
+_linear = Primitive("cupy_act_tangent")
+_linear.def_impl(_push)
+_linear.def_abstract_eval(_result_type)
+mlir.register_lowering(_linear, mlir.lower_fun(_push, multiple_results=False))
+ad.primitive_jvps[_linear] = _linear_jvp
+ad.primitive_transposes[_linear] = _transpose
+batching.fancy_primitive_batchers[_linear] = _linear_batched
