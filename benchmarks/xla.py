@@ -33,7 +33,8 @@ def fused_by_xla(x: Any, bias: Any, row_scale: Any) -> Any:
 
 
 def _to_jax(bench: Bench, arrays: Arrays) -> Arrays:
-    bench.synchronize()
+    if arrays["x"].is_cuda:
+        bench.synchronize()
     return {name: load_jax().numpy.from_dlpack(array) for name, array in arrays.items()}
 
 
@@ -41,7 +42,7 @@ def _to_torch(arrays: Arrays) -> Arrays:
     return {name: torch.from_dlpack(array) for name, array in arrays.items()}
 
 
-def jitted(name: str, bench: Bench, call: Call, forward: Callable[..., Any], *, with_y: bool = True) -> Contender:
+def jitted(name: str, bench: Bench, call: Call, forward: Callable[..., Any], *, with_y: bool = True, device: str | None = None) -> Contender:
     """y; and for a backward `call` its gradients, with or without y."""
 
     def function(arrays: Arrays) -> Arrays:
@@ -52,7 +53,7 @@ def jitted(name: str, bench: Bench, call: Call, forward: Callable[..., Any], *, 
         return pull_back(arrays["dy"])[0] | ({"y": y} if with_y else {})
 
     def prepare() -> Trial:
-        jax, tensors = load_jax(), call.arrays(bench)
+        jax, tensors = load_jax(), call.arrays(bench, device)
         compiled, arrays = jax.jit(function), _to_jax(bench, tensors)
         check = partial(check_step, call) if with_y else call.check
         return Trial(

@@ -3,6 +3,7 @@
 from . import (
     bridges,
     catalogue,
+    cpu_jax,
     cpu_torch,
     defined,
     deltanet,
@@ -33,4 +34,5 @@ SUITES = {
     "bridges": bridges.cases,
     "numpy": numpy_backend.cases,
     "cpu_torch": cpu_torch.cases,
+    "cpu_jax": cpu_jax.cases,
 }

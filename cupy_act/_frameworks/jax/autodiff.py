@@ -79,7 +79,8 @@ def _portable_tangents(family: Family, wanted: Types, arrays: Arrays, tangents: 
     shardings = {name: jax.NamedSharding(mesh, type_.sharding.spec) for name, type_ in wanted.items()}
     with jax.sharding.use_abstract_mesh(mesh):
         automatic = jax.sharding.auto_axes(portable, axes=mesh.explicit_axes, out_sharding=shardings)
-        return partial_jvp(automatic, arrays, tangents)[1]
+        # Only the inputs may be kept: JAX cannot pass values from inside `auto_axes` out of a shard_map.
+        return partial_jvp(jax.checkpoint(automatic, prevent_cse=False), arrays, tangents)[1]
 
 
 def _refuse_codes(family: Family) -> NoReturn:

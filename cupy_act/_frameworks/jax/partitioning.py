@@ -171,6 +171,7 @@ def _named(sharding: Any, mesh: Any) -> Any:
     return None  # the devices are in an order that the mesh cannot express, so this array does not decide the split
 
 
+@jax.enable_x64(True)  # XLA has fixed the dtypes, and may ask in a thread that lacks the caller's setting
 def _partition(shapes: Any, shardings: Any, result_shape: Any, _: Any, text: bytes) -> tuple[bytes, list[Any], Any]:
     """The code of one shard, and the shardings of its operands and of its results.
 
