@@ -17,6 +17,12 @@ class _WholeBlock(Block):
 
 
 class Whole(Work):
+    def map(self, grid: Grid, reads: Frames, writes: Frames, body: Body) -> None:
+        # Converted before they are split: XLA on the CPU would copy each 16-bit part to memory.
+        packed = [name for name, frame in reads.items() if frame.parts and name in self.arrays]
+        self.arrays |= {name: self.xp.convert(self.arrays[name], grid.math) for name in packed}
+        super().map(grid, reads, writes, body)
+
     def _map(self, grid: Grid, inputs: Mapping[str, tuple[Any, Frame]], writes: Frames, body: Body) -> None:
         xp = self.xp
         block = _WholeBlock(xp, grid, tuple([slice(0, size) for size in grid.shape]), inputs)
