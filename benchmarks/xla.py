@@ -42,7 +42,7 @@ def _to_torch(arrays: Arrays) -> Arrays:
     return {name: torch.from_dlpack(array) for name, array in arrays.items()}
 
 
-def jitted(name: str, bench: Bench, call: Call, forward: Callable[..., Any], *, with_y: bool = True, device: str | None = None) -> Contender:
+def jitted(name: str, bench: Bench, call: Call, forward: Callable[..., Any], *, with_y: bool = True) -> Contender:
     """y; and for a backward `call` its gradients, with or without y."""
 
     def function(arrays: Arrays) -> Arrays:
@@ -53,7 +53,7 @@ def jitted(name: str, bench: Bench, call: Call, forward: Callable[..., Any], *, 
         return pull_back(arrays["dy"])[0] | ({"y": y} if with_y else {})
 
     def prepare() -> Trial:
-        jax, tensors = load_jax(), call.arrays(bench, device)
+        jax, tensors = load_jax(), call.arrays(bench)
         compiled, arrays = jax.jit(function), _to_jax(bench, tensors)
         check = partial(check_step, call) if with_y else call.check
         return Trial(

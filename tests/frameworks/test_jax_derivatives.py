@@ -17,8 +17,11 @@ pytestmark = pytest.mark.bridge
 
 @pytest.fixture(autouse=True)
 def in_float64():
+    """On the CPU, optimising these tiny programs would take most of the time."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     with jax.enable_x64(True):
         yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def silu(a):
@@ -190,7 +193,13 @@ def test_a_backward_call_has_derivatives_in_all_its_results():
 
 @pytest.mark.parametrize(
     ("name", "slope", "curvature"),
-    [("silu", 0.5, 0.5), ("softplus", 0.5, 0.25), ("gelu", 0.5, (2 / np.pi) ** 0.5), ("mish", 0.6, 0.64), ("relu", 0, 0)],
+    [
+        ("silu", 0.5, 0.5),
+        ("softplus", 0.5, 0.25),
+        ("gelu", 0.5, (2 / np.pi) ** 0.5),
+        ("mish", 0.6, 0.64),
+        ("relu", 0, 0),
+    ],
 )
 def test_at_zero_and_far_from_it(name, slope, curvature):
     def derivatives(x):

@@ -1,5 +1,6 @@
 """On every platform but CUDA, a call is XLA's own operations. XLA rewrites those, so their values are checked again."""
 
+import itertools
 import re
 
 import jax
@@ -12,7 +13,7 @@ from tests.activation import test_accuracy as accuracy
 from tests.frameworks.test_jax import FULL, assert_right, counts, put, y_and_gradients
 from tests.frameworks.test_jax_export import ALLOWED, STEPS, arrays_for, exported_for_any_rows
 from tests.support.backends import Jax
-from tests.support.cases import BF16, DTYPES, F16, F32, SWIGLU, describe, normal
+from tests.support.cases import BF16, F16, F32, F64, SWIGLU, describe, normal
 from tests.support.compare import assert_same_bits
 
 
@@ -46,13 +47,18 @@ def test_one_export_serves_several_platforms():
 def test_the_number_of_experts_may_be_symbolic(on_the_cpu):
     arrays = FULL | {"group_sizes": counts(2, 0, 3), "bias": normal((3, 48))}
     (experts,) = jax.export.symbolic_shape("experts", constraints=["experts <= 64"])
-    specs = {"group_sizes": jax.ShapeDtypeStruct((experts,), np.int32), "bias": jax.ShapeDtypeStruct((experts, 48), F32)}
+    specs = {
+        "group_sizes": jax.ShapeDtypeStruct((experts,), np.int32),
+        "bias": jax.ShapeDtypeStruct((experts, 48), F32),
+    }
     step = jax.jit(lambda arrays: y_and_gradients(ca.swiglu, arrays))
     assert_right(jax.export.export(step, platforms=["cpu"])(arrays | specs).call(arrays), SWIGLU, arrays)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=describe)
-@pytest.mark.parametrize("name", accuracy.ALONE)
+# The 16-bit dtypes have float32's arithmetic, so one function shows their conversions.
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*itertools.product(accuracy.ALONE, (F32, F64)), ("gelu", F16), ("gelu", BF16)], ids=describe
+)
 def test_accuracy(name, dtype):
     with jax.enable_x64(dtype.itemsize == 8):
         accuracy.test_bounds(Jax(), name, dtype)
@@ -65,7 +71,9 @@ def test_counts_whose_sum_overflows(on_the_cpu):
     assert_right(results, SWIGLU, arrays | {"group_sizes": counts(0, 2, 4, 0, 0)})
 
     rows = 1 << 16  # even counts that are cut at the last row add up to 2^32
-    y = jax.jit(lambda x, sizes: ca.identity(x, group_sizes=sizes))(np.ones((rows, 1), F32), np.full(rows, most, np.int32))
+    y = jax.jit(lambda x, sizes: ca.identity(x, group_sizes=sizes))(
+        np.ones((rows, 1), F32), np.full(rows, most, np.int32)
+    )
     assert np.asarray(y).all()
 
 

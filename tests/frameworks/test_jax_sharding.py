@@ -91,9 +91,9 @@ def higher_derivatives(op, arrays):
 class OnFourDevices:
     @pytest.fixture(autouse=True)
     def partitioning(self, request):
-        """The CPUs stand in for GPUs, but for the kind "by_xla"."""
-        is_by_xla = "kind" in request.fixturenames and request.getfixturevalue("kind") == "by_xla"
-        with contextlib.nullcontext() if is_by_xla else partitioned_as_for_a_gpu():
+        """On Auto axes the CPUs stand in for GPUs. With "by_xla" they are partitioned as CPUs are."""
+        is_auto = "kind" in request.fixturenames and request.getfixturevalue("kind") in ("auto", "mixed")
+        with partitioned_as_for_a_gpu() if is_auto else contextlib.nullcontext():
             yield
 
     @pytest.mark.parametrize(("kind", "manual"), [(k, None) for k in MESHES] + [("auto", "ab"), ("explicit", "a")])

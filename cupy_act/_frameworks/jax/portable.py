@@ -46,7 +46,9 @@ class JaxNamespace(Namespace):
     def total(self, array: Any, axes: Shape) -> Any:
         """XLA's CPU sums can take fifteen times as long if the array has axes of size 1."""
         long = [axis for axis, size in enumerate(array.shape) if size != 1]
-        sums = array.reshape([array.shape[axis] for axis in long]).sum([long.index(axis) for axis in axes if axis in long])
+        sums = array.reshape([array.shape[axis] for axis in long]).sum(
+            [long.index(axis) for axis in axes if axis in long]
+        )
         return sums.reshape([1 if axis in axes else size for axis, size in enumerate(array.shape)])
 
     def running_max(self, vector: Any) -> Any:

@@ -52,7 +52,9 @@ def _call_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, j
     return trees[1].flatten_up_to(results), trees[1].flatten_up_to(zeros | found)
 
 
-def _call_batched(axis: Any, operands: Sequence[Any], dims: Any, *, jaxpr: Any, jvp: Jvp, trees: Any) -> tuple[Any, Any]:
+def _call_batched(
+    axis: Any, operands: Sequence[Any], dims: Any, *, jaxpr: Any, jvp: Jvp, trees: Any
+) -> tuple[Any, Any]:
     if all(dim is None for dim in dims):
         return _call.bind(*operands, jaxpr=jaxpr, jvp=jvp, trees=trees), [None] * trees[1].num_leaves
     by_name = trees[0].unflatten(dims)
@@ -112,7 +114,9 @@ def _transpose(cotangent: Any, *operands: Any, linear: Linear, tree: Any) -> lis
     return [None] * len(residuals) + [found.get(name) for name in tangents]
 
 
-def _linear_batched(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, linear: Linear, tree: Any) -> tuple[Any, Any]:
+def _linear_batched(
+    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, linear: Linear, tree: Any
+) -> tuple[Any, Any]:
     """It stays a `Linear`, so that the gradient of a `vmap` is the `vmap` of `pull`."""
     if all(dim is None for dim in dims):
         return linear(*tree.unflatten(operands)), None
