@@ -19,7 +19,7 @@ from cupy_act._core.plan import Target
 from cupy_act._frameworks.jax import batching, custom_call, partitioning
 from tests.emulator import SMALL_GPU
 from tests.frameworks.test_jax import assert_right
-from tests.frameworks.test_jax_handler import lowered_as_for_a_gpu, partitioned_as_for_a_gpu
+from tests.frameworks.test_jax_handler import lowered_as_for_a_gpu
 from tests.support.cases import F32, SWIGLU, normal
 from tests.support.compare import assert_same_bits
 from tests.support.processes import finish, start
@@ -116,7 +116,9 @@ def test_symbolic_rows_run_on_the_cpu(case):
 def test_symbolic_rows_run_on_the_emulator():
     allowed = [jax.export.DisabledSafetyCheck.custom_call("emulated_gpu")]
     with jax.default_device(jax.devices("cpu")[0]), lowered_as_for_a_gpu(sizes=SMALL_GPU):
-        check_any_rows("bias", exported_for_any_rows("bias", "cpu", allowed), [600, 700])
+        exported = exported_for_any_rows("bias", "cpu", allowed)
+        assert "custom_call @emulated_gpu" in exported.mlir_module()
+        check_any_rows("bias", exported, [600, 700])
 
 
 @pytest.mark.gpu
@@ -219,7 +221,14 @@ def on_cpus(count, call, before="", **environment):
     """Several CPUs stand in for several GPUs, so they get the placeholder."""
     # XLA's CPU collectives can deadlock when it has no more threads than devices.
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": count, "PJRT_NPROC": 16}
-    return finish(start(before, f"from {__name__} import *\nwith partitioned_as_for_a_gpu(): {call}", **environment))
+    source = f"""
+        from {__name__} import *
+        from tests.frameworks.test_jax_handler import partitioned_as_for_a_gpu
+
+        with partitioned_as_for_a_gpu():
+            {call}
+    """
+    return finish(start(before, source, **environment))
 
 
 def check_one_entry(folder, run):

@@ -64,24 +64,26 @@ def on_the_cpu():
 
 
 @contextlib.contextmanager
-def _lowered_by(primitive, rule):
+def _lowered_by(primitive, rule, usual):
     mlir.register_lowering(primitive, rule, platform="cpu")
     jax.clear_caches()
     try:
         yield
     finally:
-        mlir.register_lowering(primitive, custom_call._lower_portably, platform="cpu")
+        mlir.register_lowering(primitive, usual, platform="cpu")
         jax.clear_caches()
 
 
 def lowered_as_for_a_gpu(**keywords):
     lower = functools.partial(custom_call.lower_for_gpu, target="emulated_gpu", **keywords)
-    return _lowered_by(custom_call._primitive, lower)
+    return _lowered_by(custom_call._primitive, lower, custom_call._lower_portably)
 
 
 def partitioned_as_for_a_gpu():
     """Through our placeholder. Otherwise XLA partitions the CPU's operations by itself."""
-    return _lowered_by(partitioning._primitive, functools.partial(partitioning._lower, "cpu"))
+    return _lowered_by(
+        partitioning._primitive, functools.partial(partitioning._lower, "cpu"), partitioning._lower_whole
+    )
 
 
 TALL = inputs(SWIGLU, (700, 16), bias=F32)

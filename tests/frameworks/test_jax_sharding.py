@@ -194,6 +194,14 @@ class OnFourDevices:
         assert not (shared_bias and collectives)
         assert_right(results, SWIGLU, arrays)
 
+    def test_a_shared_bias_under_spmd_axis_name(self):
+        arrays = inputs(SWIGLU, (4, 6, 8), bias=F32)
+        with jax.set_mesh(mesh_of("auto")):
+            local = jax.shard_map(lambda x, bias: ca.swiglu(x, bias=bias), in_specs=P(), out_specs=P())
+            op = jax.vmap(local, (0, None), spmd_axis_name="a")
+            results = jax.jit(lambda a: y_and_gradients(lambda x, bias: op(x, bias), a))(arrays)
+        assert_right(results, SWIGLU, arrays)
+
     def test_different_devices(self):
         x, bias = (jax.device_put(np.ones(8, F32), device) for device in jax.devices()[:2])
         with pytest.raises(ValueError, match=r"swiglu: bias must be on x's device, .*0.*, got .*1"):

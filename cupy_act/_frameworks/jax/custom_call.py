@@ -154,9 +154,9 @@ def new_primitive(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_abstract_eval(_result_types)
     primitive.def_impl(_run_without_jit)
-    mlir.register_lowering(primitive, _lower_portably)
     return primitive
 
 
 _primitive = new_primitive(TARGET)
+mlir.register_lowering(_primitive, _lower_portably)
 mlir.register_lowering(_primitive, lower_for_gpu, platform="cuda")

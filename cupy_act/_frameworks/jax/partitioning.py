@@ -14,7 +14,7 @@ import functools
 import importlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,7 +48,7 @@ def call_sharded(family: Family, arrays: Arrays) -> Arrays:
     is_empty = any(0 in array.shape for array in arrays.values())  # XLA's partitioners can crash on these
     if not mesh.explicit_axes:
         # XLA cannot partition a custom call inside shard_map.
-        return call_locally(family, arrays) if is_empty or mesh.manual_axes else bind(_primitive, family, arrays)
+        return call_locally(family, arrays) if is_empty or mesh.manual_axes else _call_partitioned(family, arrays)
     if mesh.size > 1:
         _require_known_sizes(family, specs_of(arrays))
     split = typed_split(family, arrays, mesh)
@@ -73,7 +73,9 @@ def _require_known_sizes(family: Family, inputs: Specs) -> None:
         raise ValueError(f"{family.name}: symbolic sizes cannot be used on several devices; export for fixed sizes")
 
 
-def _by_custom_partitioning(family: Family, arrays: Arrays) -> Arrays:
+def _call_partitioned(family: Family, arrays: Arrays) -> Arrays:
+    if IS_REGISTERED:
+        return bind(_primitive, family, arrays)
     from jax.experimental.custom_partitioning import custom_partitioning
 
     def split_of(mesh: Any, operands: tuple[Arrays]) -> Split:
@@ -121,19 +123,17 @@ def _propagation_rule(family: Family, inputs: Specs) -> Any:
     return SdyShardingRule(operands, results, need_replication_factors=tuple(whole))
 
 
+@mlir.lower_fun
+def _lower_whole(*arrays: Any, call: str, names: tuple[str, ...]) -> list[Any]:
+    return list(call_locally(family_of(call), dict(zip(names, arrays, strict=True))).values())
+
+
 def _lower(platform: str, ctx: Any, *operands: Any, call: str, names: tuple[str, ...]) -> Any:
     family, inputs, results = describe(ctx.avals_in, call, names)
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-
-    def through(function: Callable[[Family, Arrays], Arrays], *arrays: Any) -> list[Any]:
-        found = function(family, dict(zip(names, arrays, strict=True)))
-        return [found[name] for name in results]
-
     if devices == 1:
-        return mlir.lower_fun(functools.partial(through, call_locally))(ctx, *operands)
+        return _lower_whole(ctx, *operands, call=call, names=names)
     _require_known_sizes(family, inputs)
-    if not IS_REGISTERED:
-        return mlir.lower_fun(functools.partial(through, _by_custom_partitioning))(ctx, *operands)
     # The cache's key sees only this text, and another release may write other code for a shard.
     release = importlib.import_module("cupy_act").__version__
     text = json.dumps(
@@ -171,7 +171,6 @@ def _named(sharding: Any, mesh: Any) -> Any:
     return None  # the devices are in an order that the mesh cannot express, so this array does not decide the split
 
 
-@jax.enable_x64(True)  # XLA has fixed the dtypes, and may ask in a thread that lacks the caller's setting
 def _partition(shapes: Any, shardings: Any, result_shape: Any, _: Any, text: bytes) -> tuple[bytes, list[Any], Any]:
     """The code of one shard, and the shardings of its operands and of its results.
 
@@ -181,9 +180,10 @@ def _partition(shapes: Any, shardings: Any, result_shape: Any, _: Any, text: byt
     family, names, platform = family_of(described["call"]), described["inputs"], described["platform"]
     mesh = _mesh_for(shardings, described["devices"])
     arrays = {n: jax.ShapeDtypeStruct(s.dimensions(), s.numpy_dtype()) for n, s in zip(names, shapes, strict=True)}
-    split = Split(family, arrays, {n: _named(s, mesh) for n, s in zip(names, shardings, strict=True)}, mesh)
-    shards = {n: jax.ShapeDtypeStruct(split.sharding(n).shard_shape(a.shape), a.dtype) for n, a in arrays.items()}
-    with _private.extend_axis_env_nd(mesh.shape.items()):
+    # The dtypes are settled, and XLA may ask in a thread that lacks the caller's setting for 64 bits.
+    with jax.enable_x64(True), _private.extend_axis_env_nd(mesh.shape.items()):
+        split = Split(family, arrays, {n: _named(s, mesh) for n, s in zip(names, shardings, strict=True)}, mesh)
+        shards = {n: jax.ShapeDtypeStruct(split.sharding(n).shard_shape(a.shape), a.dtype) for n, a in arrays.items()}
         module = _private.build_mlir_module_helper(
             jax.make_jaxpr(functools.partial(_on_shards, split, mesh))(shards),
             name="cupy_act_shard",
@@ -233,4 +233,5 @@ def _register() -> bool:
 _private = SimpleNamespace()
 IS_REGISTERED = _register()
 _primitive = new_primitive(PLACEHOLDER)
+mlir.register_lowering(_primitive, _lower_whole)
 mlir.register_lowering(_primitive, functools.partial(_lower, "cuda"), platform="cuda")

@@ -13,6 +13,8 @@ from jax.extend.core import Primitive, jaxpr_as_fun, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from ..registry import Arrays
+from .custom_call import varying_axes
+from .sharding import in_mesh_order, summed
 
 Jvp = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]  # tangents that are zero are left out, on both sides
 
@@ -34,7 +36,7 @@ def with_jvp(function: Callable[[Arrays], Arrays], jvp: Jvp, arrays: Arrays) -> 
     """`function(arrays)`, whose derivatives come from `jvp`."""
     jaxpr, results = jax.make_jaxpr(function, return_shape=True)(arrays)
     operands, inputs = jax.tree.flatten(arrays)
-    outputs = jax.tree.structure(results)
+    outputs: Any = jax.tree.structure(results)
     return outputs.unflatten(_call.bind(*operands, jaxpr=jaxpr, jvp=jvp, trees=(inputs, outputs)))
 
 
@@ -121,13 +123,17 @@ def _linear_batched(
     if all(dim is None for dim in dims):
         return linear(*tree.unflatten(operands)), None
     residual_dims, tangent_dims = tree.unflatten(dims)
+    varying = tree.unflatten(map(varying_axes, operands))[1]
+
+    def unbatched(name: str, batch: Any) -> Any:
+        if tangent_dims[name] is not None:
+            return jax.numpy.moveaxis(batch, 0, tangent_dims[name])
+        # With `spmd_axis_name`, other devices have the rest of the batch.
+        return summed(batch.sum(0), in_mesh_order(varying_axes(batch) - varying[name]), batch.dtype)
 
     def pull(residuals: Arrays, cotangent: Any, wrt: tuple[str, ...]) -> Arrays:
-        each = _mapped(axis, lambda *example: linear.pull(*example, wrt), residual_dims, 0)(residuals, cotangent)
-        return {
-            name: batch.sum(0) if tangent_dims[name] is None else jax.numpy.moveaxis(batch, 0, tangent_dims[name])
-            for name, batch in each.items()
-        }
+        each = _mapped(axis, lambda saved, dy: linear.pull(saved, dy, wrt), residual_dims, 0)(residuals, cotangent)
+        return {name: unbatched(name, batch) for name, batch in each.items()}
 
     result_type = unmapped_aval(axis.size, 0, linear.result_type, axis.explicit_mesh_axis)
     push = _mapped(axis, linear.push, residual_dims, tangent_dims)
