@@ -86,7 +86,7 @@ class Family(ABC):
 
         Only the result "y" carries a gradient. Raises for a call that has none.
         """
-        raise TypeError(f"{self.name}: second derivatives are not supported")
+        raise TypeError(f"{self.name}: this call has no backward kernel")
 
     def out_label(self, result: str) -> str:
         """How the user named the array that receives a result."""
