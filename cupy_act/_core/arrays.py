@@ -16,7 +16,7 @@ class Spec(NamedTuple):
 
     shape: Shape
     dtype: str
-    strides: Shape | None = None  # in elements, for a result that is not row-major
+    strides: Shape | None = None  # in elements: of a result that is not row-major, and of x under order="K"
 
 
 Specs = Mapping[str, Spec]
@@ -77,6 +77,29 @@ def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
         strides.append(itemsize)
         itemsize *= 1 if surely(size == 0) else size
     return tuple(reversed(strides))
+
+
+def memory_order(shape: Shape, strides: Shape) -> Shape:
+    """The axes, from the longest stride to the shortest. One whose stride says nothing follows the axis before it."""
+    order: list[int] = []
+    position = 0
+    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        if not (surely(size <= 1) or surely(stride == 0)):
+            telling = [i for i, other in enumerate(order) if not surely(shape[other] <= 1)]
+            shorter = [
+                i
+                for i in telling
+                if surely(abs(strides[order[i]]) > 0) and surely(abs(strides[order[i]]) < abs(stride))
+            ]
+            position = min(shorter, default=len(order))
+        order.insert(position, axis)
+        position += 1
+    return tuple(order)
+
+
+def strides_in_order(shape: Shape, order: Shape) -> Shape:
+    dense = dense_strides(tuple([shape[axis] for axis in order]))
+    return tuple([dense[order.index(axis)] for axis in range(len(shape))])
 
 
 def device_name(device: int) -> str:

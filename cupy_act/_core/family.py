@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
-from .arrays import Shape, Spec, Specs, Views, differ
+from .arrays import Shape, Spec, Specs, Views, differ, memory_order, strides_in_order
 from .dtypes import FLOATS, Array
 from .plan import Plan, Target
 from .portable import Work
@@ -41,6 +41,7 @@ class Family(ABC):
 
     name: str  # the op's, for errors
     keep_padding: bool = False
+    order: str = "C"  # with "K", new results that are shaped like x keep the order of its axes in memory
     unrounded: tuple[str, ...] = ()  # results that a bridge will add up further, so they stay at least float32
 
     def __init_subclass__(cls) -> None:
@@ -98,7 +99,12 @@ class Family(ABC):
 
     def results(self, inputs: Specs, outs: Specs) -> dict[str, Spec]:
         """`outputs`, with the caller's own buffers checked against them."""
-        results = self.outputs(inputs)
+        x = inputs["x"]
+        results = self.outputs(inputs if x.strides is None else {**inputs, "x": Spec(x.shape, x.dtype)})
+        if self.order == "K" and x.strides is not None:
+            order = memory_order(x.shape, x.strides)
+            for name in results.keys() & {"y", "dx", "dup", "saved_x", "saved_up"}:
+                results[name] = results[name]._replace(strides=strides_in_order(results[name].shape, order))
         for name in self.unrounded:
             if results[name].dtype != "float64":
                 results[name] = results[name]._replace(dtype="float32")

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from .._core.arrays import CPU, Shape, Spec, View, dense_strides, device_name
+from .._core.arrays import CPU, Shape, Spec, View, dense_strides, device_name, memory_order
 from .._core.family import Family, family_of
 from .._core.plan import WORKSPACE
 from .._cuda.program import Program
@@ -105,7 +105,8 @@ class Programs:
         notation, family, given = self._notation, family_of(key.call), self._views(key)
         inputs = {view.name: Spec(view.shape, view.dtype) for view in given[: key.input_count]}
         outs = {view.name: Spec(view.shape, view.dtype) for view in given[key.input_count :]}
-        new = {name: spec for name, spec in family.results(inputs, outs).items() if name not in outs}
+        ordered = inputs["x"]._replace(strides=given[0].strides)  # only their order counts, so bytes will do
+        new = {name: spec for name, spec in family.results(inputs | {"x": ordered}, outs).items() if name not in outs}
         device, overlaps = self._device(key), self._overlaps(key)
 
         program, stretches = None, False
@@ -120,7 +121,10 @@ class Programs:
             if plan.workspace_bytes:
                 new[WORKSPACE] = Spec((plan.workspace_bytes,), "uint8")
             program = Program(plan, [*(view.name for view in given), *new], card)
-            stretches = plan.stretches and size > 1 and _sizes_follow_labels(family, inputs, views, size)
+            is_outermost = family.order == "C" or memory_order(given[0].shape, given[0].strides)[:1] == (0,)
+            stretches = (
+                plan.stretches and size > 1 and is_outermost and _sizes_follow_labels(family, inputs, views, size)
+            )
         allocations = [
             (name, spec.shape, spec.strides or dense_strides(spec.shape), notation.native_dtype(spec.dtype))
             for name, spec in new.items()

@@ -122,7 +122,8 @@ def new_like(x: torch.Tensor, spec: Spec) -> torch.Tensor:
 def checked_results(call: str, arrays: Arrays, outs: Arrays) -> dict[str, Spec]:
     """The checks that need no memory."""
     family, x = family_of(call), arrays["x"]
-    results = family.results(*({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs)))
+    inputs, buffers = ({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs))
+    results = family.results(inputs | {"x": inputs["x"]._replace(strides=x.stride())}, buffers)
     for name, tensor in (*arrays.items(), *((family.out_label(name), out) for name, out in outs.items())):
         if tensor.device != x.device and not (name in family.counts and tensor.device.type == "cpu"):
             raise ValueError(f"{family.name}: {name} must be on x's device, {x.device}, got {tensor.device}")
