@@ -235,6 +235,27 @@ def test_second_and_forward_derivatives_raise():
             layer(torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x)), sizes)
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("position", [0, 2])
+def test_a_traced_layer_drops_no_tangent(bias, position):
+    layer, *given, _ = problem("cpu", bias=bias)
+    given = [tensor.detach() for tensor in given]
+    program, point = torch.export.export(layer.requires_grad_(False), tuple(given)).module(), given[position]
+
+    def by_duals(run):
+        with torch.autograd.forward_ad.dual_level():
+            return run(*given[:position], torch.autograd.forward_ad.make_dual(point, point), *given[position + 1 :])
+
+    def by_jvp(run):
+        return torch.func.jvp(lambda t: run(*given[:position], t, *given[position + 1 :]), (point,), (point,))
+
+    for derive in (by_duals, by_jvp):
+        torch.compiler.reset()
+        for attempt, run in ((derive, program), (torch.compile(derive, backend="eager"), layer)):
+            with pytest.raises(TypeError, match="GroupedMLP: forward-mode"):
+                attempt(run)
+
+
 def test_create_graph_raises_where_dynamo_alone_compiles(device):
     torch.compiler.reset()
     layer, x, sizes, probs, dy = problem(device, bias=True)

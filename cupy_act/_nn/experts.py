@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._core.results import PARAMETER, Grads
 from .._frameworks import constant, run
@@ -17,7 +16,7 @@ from .._frameworks.torch import internals
 from .._frameworks.torch.autograd import training_call
 from .._ops.builtin import identity
 from .._ops.op import Op
-from .products import grouped_affine, grouped_linear, weight_gradient, zero_rows
+from .products import grouped_affine, grouped_linear, refuse_tangents, weight_gradient, zero_rows
 
 # x, probs, sizes, ends, down and down_bias; weight and bias, of the op's x; up_weight and up_bias, of its up.
 # Those that the layer lacks are left out. The op's parameters follow, each with PARAMETER before its name.
@@ -28,10 +27,9 @@ _OP_ARRAYS = (("bias", "bias"), ("up_bias", "up_bias"), ("row_scale", "probs"))
 
 
 def experts(op: Op, tensors: Tensors, recompute: bool) -> Tensor:
-    if internals.may_have_tangents() and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors.values()):
-        raise TypeError("GroupedMLP: forward-mode derivatives are not supported")  # or the products would drop them
+    refuse_tangents(tensors.values())
     wanted = tuple([name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()])
-    if internals.is_in_torch_func() and (wanted or internals.may_have_tangents()):
+    if internals.is_in_torch_func() and wanted:
         raise TypeError("GroupedMLP: derivatives under torch.func are not supported; use backward() or autograd.grad")
     if not wanted:
         return _forward(op._plain_call, tensors, keep_inputs=False)[0]

@@ -37,7 +37,10 @@ class Activation(torch.nn.Module):
         op = _op("Activation: op", op)
         tensors = {name: options.pop(name) for name in op._parameters if isinstance(options.get(name), Tensor)}
         self.op = op.with_options(**options)
-        self._tensor_names = tuple(tensors)
+        unset = [name for name in op._parameters if name not in tensors and not hasattr(self, name)]
+        self._tensor_names = (*tensors, *unset)
+        for name in unset:  # so that one can be assigned later
+            self.register_parameter(name, None)
         for name, tensor in tensors.items():
             if hasattr(self, name):
                 raise ValueError(
@@ -51,7 +54,7 @@ class Activation(torch.nn.Module):
                 self.register_buffer(name, tensor)
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in self._tensor_names}
+        return {name: tensor for name in self._tensor_names if (tensor := getattr(self, name)) is not None}
 
     def forward(self, x: Tensor, up: Tensor | None = None, **arrays: Any) -> Tensor:
         """`arrays` are the op's: `bias`, `row_scale`, `group_sizes` and so on."""
@@ -105,6 +108,11 @@ class GroupedMLP(torch.nn.Module):
         self.activation = (
             activation if isinstance(activation, Activation) else _op("GroupedMLP: activation", activation)
         )
+        if isinstance(activation, Activation) and type(activation).forward is not Activation.forward:
+            raise TypeError(
+                f"GroupedMLP: activation is fused, so the forward of {type(activation).__name__} would not be called; "
+                "write its formula with cupy_act.define"
+            )
         op, own = _op_and_tensors(self.activation)
         self.packed = flag("GroupedMLP: packed", packed)
         self.recompute = flag("GroupedMLP: recompute", recompute)

@@ -5,12 +5,15 @@ after a product can work in place under it too.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from .._frameworks.torch import internals
 from .._ops.builtin import identity
 
 _MAX_GROUPS = 1023  # of one call
@@ -91,6 +94,30 @@ def weight_gradient(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
 @weight_gradient.register_fake
 def _(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty((ends.shape[0], dy.shape[1], x.shape[1]))
+
+
+def refuse_tangents(values: Iterable[Any]) -> None:
+    """The operators would drop them. TorchDynamo traces this."""
+    if not internals.may_have_tangents():
+        return
+    # Neither a compiler's tangents nor those of an outer transform can be seen.
+    may_be_hidden = internals.is_in_torch_func() or (torch.compiler.is_compiling() and internals.is_in_forward_mode())
+    if may_be_hidden or any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in values):
+        raise TypeError("GroupedMLP: forward-mode derivatives are not supported")
+
+
+def _refusing_tangents(dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An exported program calls the operators without the layer."""
+
+    def checked(*arguments: Any, **keywords: Any) -> Tensor:
+        refuse_tangents(arguments)
+        return dispatch(*arguments, **keywords)
+
+    return checked
+
+
+internals.intercept(torch.ops.cupy_act.grouped_linear.default, _refusing_tangents)
+internals.intercept(torch.ops.cupy_act.grouped_affine.default, _refusing_tangents)
 
 
 def zero_rows(like: Tensor) -> Tensor:

@@ -110,6 +110,23 @@ def test_activation_refuses_the_name_of_an_attribute(name):
     assert Activation(op, **{name: 2}).op == op.with_options(**{name: 2})
 
 
+def test_a_parameter_may_be_assigned_later():
+    module, x = Activation("leaky_relu"), torch.tensor([-2.0, 3.0])
+    assert not module.state_dict()
+    module.slope = torch.nn.Parameter(torch.tensor(0.25))
+    module(x).sum().backward()
+    assert module(x).tolist() == [-0.5, 3] and module.slope.grad == -2
+
+
+def test_the_layer_refuses_an_activation_whose_forward_it_would_skip():
+    class Doubled(Activation):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(TypeError, match="the forward of Doubled would not be called"):
+        GroupedMLP(2, 4, 4, activation=Doubled("swiglu"))
+
+
 def test_bad_tensors_for_the_modules():
     with pytest.raises(TypeError, match=r"^Activation: alpha must be float16"):
         Activation("snake", alpha=torch.ones(1, dtype=torch.int32))

@@ -88,6 +88,23 @@ def test_a_branch_that_is_not_taken_spoils_no_derivative(device):
             close(outer(inner(lambda x: op(x).sum()))(x), expected)
 
 
+def test_a_root_has_derivatives_where_its_argument_is_0(device):
+    x, root = torch.tensor([-100.0, 4.0], device=device), ca.define("root", lambda x: ca.math.sqrt(ca.math.relu(x)))
+    for outer in (func.jacrev, func.jacfwd):
+        assert outer(root)(x).diag().tolist() == [0, 0.25]
+        for inner in (func.jacrev, func.jacfwd):
+            tail = outer(inner(ca.sqrtsoftplus))(x[0])
+            assert tail.item() == pytest.approx(np.exp(-50) / 4, rel=1e-5, abs=0)
+
+
+def test_forward_mode_checks_counts_on_the_host(device):
+    x, sizes = random(4, 2, device=device), torch.tensor([3, 2])
+    with pytest.raises(ValueError, match="group_sizes must add up"):
+        func.jvp(lambda x: ca.silu(x, group_sizes=sizes), (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="group_sizes must add up"):
+        ca.silu(forward_ad.make_dual(x, x), group_sizes=sizes)
+
+
 @pytest.mark.parametrize("name", ["masked", "groups", "slabs", "parameters", "packed convolution"])
 def test_nan_in_padding_reaches_no_derivative(device, name):
     function, (x, *others) = function_of(name, device)

@@ -18,6 +18,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
 from tests.frameworks.torch_support import assert_right, example, gradients, host, present, upload
+from tests.support.calls import CALLS, tensors_of
 from tests.support.cases import BF16, F32, SILU, SWIGLU, inputs
 
 RANKS = 4
@@ -144,6 +145,33 @@ def check_deltanet(case, placements, meshes, *, run=through_autograd, local=True
         assert list(results["y"].placements) == list(results["x"].placements) == placements["x"]
 
 
+def check_second_derivatives(name, placements, meshes):
+    op, arrays, options = CALLS[name]
+
+    def penalty_gradients(place):
+        given = {key: place(key, tensor) for key, tensor in tensors_of(arrays, "cpu").items()}
+        leaves = [tensor.requires_grad_() for tensor in given.values() if tensor.is_floating_point()]
+        first = torch.autograd.grad(op(**given, **options).sin().sum(), leaves, create_graph=True)
+        return torch.autograd.grad([gradient.square().sum() for gradient in first], leaves)
+
+    def shard(key, tensor):
+        if not tensor.is_floating_point():
+            return tensor
+        return distribute_tensor(tensor, meshes[1], [placements.get(key, WHOLE)], src_data_rank=None)
+
+    got = [gradient.full_tensor() for gradient in penalty_gradients(shard)]
+    torch.testing.assert_close(got, penalty_gradients(lambda _, tensor: tensor))
+
+
+def second_derivative_checks():
+    cuts = {"first": FIRST, "last": Shard(-1)}
+    return {
+        f"second derivatives of {name}, by the {axis} axis": partial(check_second_derivatives, name, {"x": cut})
+        for name in ("interleaved", "groups", "convolution", "decay gate")
+        for axis, cut in cuts.items()
+    }
+
+
 def deltanet_checks():
     def case(*arguments, **keywords):
         return partial(check_deltanet, *arguments, **keywords)
@@ -211,7 +239,7 @@ def work(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=datetime.timedelta(seconds=60))
     meshes = {1: init_device_mesh("cpu", (RANKS,)), 2: init_device_mesh("cpu", (2, 2))}
     with Path(f"{folder}/{rank}.log").open("w", buffering=1) as log:
-        for name, run in (checks() | deltanet_checks()).items():
+        for name, run in (checks() | deltanet_checks() | second_derivative_checks()).items():
             try:
                 run(meshes)
             except Exception:

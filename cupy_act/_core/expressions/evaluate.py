@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..portable import Block
+from ..portable import NUMPY_NAMESPACE, Block, Namespace
 from . import derivatives
 from .graph import CONDITIONS, UP, Graph, Node, X
 from .lowering import lower
@@ -62,12 +62,17 @@ class _Program:
                 spare = free[kind in booleans]
                 registers[number] = spare.pop() if spare else number
             self.steps.append(_Step(number, kind, operands, registers.get(number), result_of.get(number, "")))
+        # Another framework's constants belong to a device, a trace or a mode, so they are made at each call.
+        self._for_numpy = self._bound(NUMPY_NAMESPACE, math) if style == "numpy" else None
+
+    def _bound(self, xp: Namespace, math: str) -> tuple[dict[int, Any], list[Callable[..., Any]]]:
+        constants = {number: xp.full((), value, math) for number, value in self.constants.items()}
+        return constants, [xp.primitive(step.kind) for step in self.steps]
 
     def run(self, block: Block, inputs: Mapping[str, Any], shape: Any, into: Mapping[str, Any]) -> dict[str, Any]:
         xp, scratch = block.xp, block.scratch
         if self not in scratch:
-            constants = {number: xp.full((), value, block.math) for number, value in self.constants.items()}
-            scratch[self] = constants, [xp.primitive(step.kind) for step in self.steps], None, {}
+            scratch[self] = *(self._for_numpy or self._bound(xp, block.math)), None, {}
         constants, primitives, last_shape, registers = scratch[self]
         if xp.in_blocks and shape != last_shape:
             scratch[self] = constants, primitives, shape, (registers := {})

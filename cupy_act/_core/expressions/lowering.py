@@ -75,6 +75,13 @@ class _Lowered(Graph):
             return self("mul", -factor, self.nodes[a][2])
         return self.inside(a, "neg")
 
+    def _sqrt(self, a: int) -> int | None:
+        """Into the branches of sqrt(relu(x)), or the framework would multiply the infinite slope at 0 by 0."""
+        kind, *operands = self.nodes[a]
+        if self.style != "differentiated" or kind != "where" or 0 not in map(self.value, operands[1:]):
+            return None
+        return self("where", operands[0], *(b if self.value(b) == 0 else self("sqrt", b) for b in operands[1:]))
+
     def _keep(self, condition: int, a: int) -> int | None:
         if (constant := self.value(a)) is None:
             return None
@@ -132,7 +139,8 @@ def _guarded(g: Graph, roots: list[int]) -> list[int]:
         (kind, *operands), own = g.nodes[number], reach[number]
         for position, operand in enumerate(operands):
             operands[position] = new.get(operand, operand)
-            if kind != "where" and own not in (None, reach.get(operand)) and g.value(operand) is None:
+            is_number = g.value(operand) is None and g.nodes[operand][0] not in CONDITIONS
+            if is_number and own not in (None, reach.get(operand)):
                 operands[position] = g.add("where", own, operands[position], g.add("constant", 0.0))
         new[number] = g.add(kind, *operands)
     return [new.get(root, root) for root in roots]

@@ -58,6 +58,11 @@ class _Piece(Block):
         array, frame = self.inputs[name]
         return array[_index(self.grid, frame, self.box)]
 
+    def __getitem__(self, name: str) -> Any:
+        array = super().__getitem__(name)
+        # Interleaved parts lie in short runs, which would slow every operation that reads them.
+        return self.xp.dense(array) if self.inputs[name][1].parts and self.shape[-2] > 1 else array
+
     def only_live(self, array: Any) -> Any:
         if self.picked is None:
             return array

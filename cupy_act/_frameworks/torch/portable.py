@@ -100,3 +100,6 @@ class CpuNamespace(TorchNamespace):
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return table.index_add_(0, index, rows.to(table.dtype))
+
+    def dense(self, array: Tensor) -> Tensor:
+        return array.contiguous()

@@ -1,5 +1,6 @@
 """DTensor: each rank runs the call on its shards, split as the family's axes allow."""
 
+import functools
 from typing import Any, cast
 
 import torch
@@ -7,7 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ..._core.arrays import dense_strides
 from ..._core.family import Axes, Labels, family_of
-from ..registry import Arrays
+from ..registry import Arrays, Runner
 from .adapter import ADAPTER, spec_of
 from .operators import CALL, LIBRARY, WRITES, as_kernel, invoke
 
@@ -51,12 +52,12 @@ def _on_mesh(what: str, tensor: torch.Tensor, mesh: Any, *, may_be_plain: bool) 
         return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
     if tensor.device_mesh != mesh:
         raise ValueError(f"{what} must be on x's mesh, {mesh}, got {tensor.device_mesh}")
-    # Autograd has seen the call already. If it saw these too, torch 2.11 would ask DTensor for a `detach_` it lacks.
-    return cast(DTensor, tensor.detach())
+    # Where autograd has seen the call already and saw these too, torch 2.11 would ask DTensor for a `detach_` it lacks.
+    return tensor if torch.is_grad_enabled() else cast(DTensor, tensor.detach())
 
 
-@torch.no_grad()
-def _run_on_shards(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+def on_shards(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """Autograd can follow this, if it can follow `run`."""
     family = family_of(call)
     inputs, buffers = ({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs))
     results, axes = family.results(inputs, buffers), family.axes(inputs)
@@ -69,17 +70,21 @@ def _run_on_shards(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
     cuts = [_cut(axis, tensors, axes) for axis in range(mesh.ndim)]
     whole = {name: _placements(cuts, axes.labels[name], Replicate()) for name in (*arrays, *results)}
-    partial = {name: _placements(cuts, axes.labels[name], Partial()) for name in results}
+    partial = {name: _placements(cuts, axes.labels[name], Partial()) for name in whole}
     summed = tuple(name for name in results if partial[name] != whole[name])
     if family.keep_padding and not outs.keys().isdisjoint(summed):
         raise ValueError(f'{family.name}: padding="keep" cannot be used for a result that is summed across shards')
 
-    shards = {n: t.redistribute(mesh, whole[n]).to_local() for n, t in tensors.items() if n not in summed}
+    shards = {
+        name: tensor.redistribute(mesh, whole[name]).to_local(grad_placements=partial[name])
+        for name, tensor in tensors.items()
+        if name not in summed
+    }
     local_outs = {name: shards.pop(name) for name in outs if name not in summed}
     # These are written where they lie. The compiler would not know what a detached shard views, and would copy it.
     own = {n for n in local_outs if outs[n].shape == tensors[n].shape and list(outs[n].placements) == whole[n]}
     local_outs |= {name: outs[name].to_local() for name in own}
-    values = invoke(family.replace(unrounded=summed).text, shards, local_outs)
+    values = run(family.replace(unrounded=summed).text, shards, local_outs)
 
     finished = dict(outs)
     for name, spec in results.items():
@@ -98,7 +103,8 @@ def _run_on_shards(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 def _register(operator: Any) -> None:
     def rule(_type: Any, _operator: Any, _types: Any, arguments: Any, _keywords: Any) -> Any:
-        return as_kernel(operator, _run_on_shards)(*arguments)
+        with torch.no_grad():
+            return as_kernel(operator, functools.partial(on_shards, invoke))(*arguments)
 
     torch.library.register_torch_dispatch(operator, DTensor, rule, lib=LIBRARY)
 

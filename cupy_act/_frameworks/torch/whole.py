@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from ..._core.family import family_of
 from ..._core.portable import Whole
 from ..registry import Arrays
 from . import internals
-from .adapter import checked_results, new_like, spec_of
+from .adapter import checked_results, has_memory, new_like, spec_of
 from .buffers import refuse_overlaps
 from .portable import TorchNamespace
 
@@ -25,11 +26,17 @@ def results_of(call: str, arrays: Arrays, outs: Arrays, style: str = "whole") ->
     return {name: work.arrays[name] for name in results}
 
 
-def on_another_device(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    family, specs = family_of(call), checked_results(call, arrays, outs)
+def _check_counts_on_host(call: str, arrays: Arrays) -> None:
+    family = family_of(call)
     for name in family.counts.intersection(arrays):
-        if arrays[name].is_cpu:
-            family.check_counts(name, arrays[name].numpy(), {name: spec_of(t) for name, t in arrays.items()})
+        counts = torch.func.debug_unwrap(arrays[name])  # it has more axes if vmap maps it
+        if counts.is_cpu and has_memory(counts) and counts.shape == arrays[name].shape:
+            family.check_counts(name, np.from_dlpack(counts), {name: spec_of(t) for name, t in arrays.items()})
+
+
+def on_another_device(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    specs = checked_results(call, arrays, outs)
+    _check_counts_on_host(call, arrays)
     refuse_overlaps(call, outs)
     # Copies, because an operator's results must have the strides that it declares, and memory of their own.
     results = {name: new_like(arrays["x"], specs[name]).copy_(t) for name, t in results_of(call, arrays, outs).items()}
@@ -43,6 +50,12 @@ def differentiable(call: str, arrays: Arrays) -> Arrays:
         family.backward((), "float32")  # raises if it has no derivative
     if "saved_x" in family.result_names(arrays) or spec_of(arrays["x"]).dtype not in FLOATS:
         raise TypeError(f"{family.name}: forward-mode and second derivatives need x itself; drop save_input")
+    if any(hasattr(tensor, "placements") for tensor in arrays.values()):
+        from .sharding import on_shards  # DTensor is slow to import
+
+        return on_shards(lambda call, shards, _: differentiable(call, shards), call, arrays, {})
+    checked_results(call, arrays, {})
+    _check_counts_on_host(call, arrays)
     results = results_of(call, arrays, {}, "differentiated")
     return {n: (t if family.is_gradient or n == "y" else t.detach()).contiguous() for n, t in results.items()}
 
