@@ -38,6 +38,17 @@ template <class Shape, class Values> struct Flattened {
   template <class Index> DEVICE auto load(const Row<Index>& flat) const { return values.load(shape.split(flat.at[0])); }
 };
 
+// The counts of slabs as a mask, for bands that run through many short slabs.
+template <class Counts> struct SlabMask {
+  Divisor slab_rows;
+  Counts counts;
+
+  template <class Index> DEVICE bool is_live(Index row) const {
+    Index slab = slab_rows.divide(row);
+    return row - slab * Index(slab_rows.value) < counts.load(Row<Index>{slab}).template get<i64>();
+  }
+};
+
 // Each expert has a slab of the same size. Counts, unless Absent, holds the number of live rows in each.
 template <class Counts> struct SlabBands {
   i64 height, slab_rows;

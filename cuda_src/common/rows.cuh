@@ -15,6 +15,9 @@ template <class Index, class Stride> DEVICE char* stepped(char* address, Index s
   return address + i64(steps) * stride;
 }
 
+// Shared memory that stays clear of reduce_row, which takes up to 8 bytes for each warp.
+template <class T> DEVICE T* shared_past_row_sums() { return reinterpret_cast<T*>(shared_memory<char>() + 256); }
+
 template <class Index, int Rank = 1> struct Row {
   Index at[Rank];
 };

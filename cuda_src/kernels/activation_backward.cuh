@@ -87,9 +87,10 @@ template <class P> struct Backward {
 template <class P> DEVICE void activation_backward(const P& p) {
   using Index = typename P::Index;
   Backward<P> work(p);
-  auto band = band_inputs(p, work.tile);
-  auto fetch = [&](Index row) { return RowInputs<P>(p, work.tile, row); };
-  work.tile.for_each_row(fetch, [&](Index row, const RowInputs<P>& in) {
+  if constexpr (has_spare_bands<decltype(P::bands)>) {
+    if (p.bands.is_spare(work.tile.band_number)) return;
+  }
+  for_each_input(p, work.tile, [&](Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
     typename P::Math dscale = 0;
     if (in.is_live) dscale = work.live_row(in, band);
     else if (P::has_padding && row < work.tile.band.end) work.padding_row(in);

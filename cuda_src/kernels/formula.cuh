@@ -1,9 +1,11 @@
 // What every activation kernel shares: the loads of one row, and y = scale * f(min(a, limit)) * (clip(u) + offset).
 // A function that `takes_up` gets both: y = scale * f(min(a, limit), clip(u) + offset).
 //
-// P is the struct that the plan generates. Beside what Tile needs, it has the arrays x, bias, scale and mask, the
-// functors `function` and `up_function`, the numbers limit and offset, and a has_ flag for each that may be Absent.
+// P is the struct that the plan generates. Beside what Tile needs, it has the arrays x, bias, scale, mask and
+// slab_mask, the functors `function` and `up_function`, the numbers limit and offset, and a has_ flag for each that may
+// be Absent.
 #pragma once
+#include "common/live_rows.cuh"
 #include "common/math.cuh"
 #include "common/pairs.cuh"
 #include "kernels/parameters.cuh"
@@ -107,12 +109,13 @@ template <class P> struct RowInputs {
   DEVICE RowInputs(const P& p, const Tile<P>& tile, typename P::Index row) {
     where = p.outer.split(row);
     is_live = row < tile.band.live_end;
+    if constexpr (P::has_slab_mask) is_live = is_live && p.slab_mask.is_live(row);
     if constexpr (P::has_mask) is_live = is_live && p.mask.load(where).template get<bool>();
     if (!is_live) return;
     x = p.x.load(tile.lane, where);
     dy = p.dy.load(tile.lane, where);
     scale = p.scale.load(where);
-    tile.prefetch_after(row, p, p.x, p.dy);
+    if constexpr (!follows_live_rows<decltype(P::bands)>) tile.prefetch_after(row, p, p.x, p.dy);
   }
 
   DEVICE Math scaled(Math value) const {
@@ -129,11 +132,52 @@ DEVICE void compute_row(const P& p, const Tile<P>& tile, const RowInputs<P>& in,
   UNROLL for (int i = 0; i < Tile<P>::size; ++i) y[i] = in.scaled(factors<LargeAngles>(p, in.x, band, i).product());
 }
 
+// Like Tile::for_each_row, over the live rows alone. A thread that has none left gets the row past the last.
+template <class P, class Use> DEVICE void for_each_live_row(const P& p, const Tile<P>& tile, Use use) {
+  using Index = typename P::Index;
+  Index total = p.bands.template total<Index>(), down = Index(threadIdx.y), top = tile.band_number * Index(blockDim.y);
+  Cursor<Index> cursor = {};
+  Index next_row;
+  auto fetch = [&](Index rank) {
+    next_row = rank < total ? p.bands.row_of(rank, cursor) : Index(p.rows);
+    RowInputs<P> in(p, tile, next_row);
+    if (rank + tile.step < cursor.end) tile.prefetch_after(next_row, p, p.x, p.dy);
+    return in;
+  };
+  constexpr bool per_expert = decltype(P::bands)::per_expert;
+  Tile<P> of_expert = tile;
+  if (per_expert) of_expert.band.live_end = 0;  // there is no expert yet, so nothing is loaded
+  auto shared = band_inputs(p, of_expert);
+  of_expert.band.live_end = tile.band.live_end;
+  auto next = fetch(top + down);
+  for (; top < total; top += tile.step) {
+    auto current = next;
+    Index row = next_row;
+    of_expert.band.expert = cursor.group;
+    next = fetch(top + down + tile.step);  // in flight during the arithmetic
+    if constexpr (per_expert) use(row, current, band_inputs(p, of_expert));
+    else use(row, current, shared);
+  }
+  block_barrier();  // the offsets' shared memory is free again
+}
+
+template <class P> using BandInputsOf = decltype(band_inputs(*static_cast<P*>(nullptr), *static_cast<Tile<P>*>(nullptr)));
+
+// Calls use(row, its inputs, its band's inputs) for each of the thread's rows, by the rules of Tile::for_each_row.
+template <class P, class Use> DEVICE void for_each_input(const P& p, const Tile<P>& tile, Use use) {
+  using Index = typename P::Index;
+  if constexpr (follows_live_rows<decltype(P::bands)>) {
+    for_each_live_row(p, tile, use);
+  } else {
+    auto band = band_inputs(p, tile);
+    auto fetch = [&](Index row) { return RowInputs<P>(p, tile, row); };
+    tile.for_each_row(fetch, [&](Index row, const RowInputs<P>& in) { use(row, in, band); });
+  }
+}
+
 // Calls use(row, inputs, y) for each of the thread's rows, with y unrounded, and zero where the row is not live.
 template <class P, class Use> DEVICE void for_each_result(const P& p, const Tile<P>& tile, Use use) {
-  using Index = typename P::Index;
-  auto band = band_inputs(p, tile);
-  tile.for_each_row([&](Index row) { return RowInputs<P>(p, tile, row); }, [&](Index row, const RowInputs<P>& in) {
+  for_each_input(p, tile, [&](typename P::Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
     typename P::Math y[Tile<P>::size] = {};
     if (in.is_live) compute_row(p, tile, in, band, y);
     use(row, in, y);

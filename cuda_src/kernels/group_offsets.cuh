@@ -1,31 +1,21 @@
-// From the groups' sizes, or their ends, to each one's first row, and the number of live rows last. One warp does it.
+// From the groups' sizes, or their ends, to each one's first row, and the number of live rows last. One block does it.
 // Offsets never fall and stop at the last row, so that no counts can lead outside the arrays.
 #pragma once
-#include "common/matrix.cuh"
+#include "common/bands.cuh"
+#include "common/offsets.cuh"
 
 template <class P> DEVICE void group_offsets(const P& p) {
-  constexpr int batch = 8;  // groups per lane and round
+  constexpr int batch = 8;
   auto join = [&](i64 a, i64 b) { return P::are_ends ? greater(a, b) : lesser(a + b, p.rows); };
-  int lane = threadIdx.x;
-  i64 before_round = 0;
-  for (i64 first = lane * batch; first - lane * batch <= p.groups; first += warp_size * batch) {
-    i64 counts[batch] = {}, total = 0;
-    UNROLL for (int i = 0; i < batch; ++i)
-      if (first + i < p.groups) counts[i] = p.counts.load(Row<i64>{first + i}).template get<i64>();
-    UNROLL for (int i = 0; i < batch; ++i) {
-      counts[i] = lesser(greater(counts[i], 0ll), p.rows);
-      total = join(total, counts[i]);
-    }
-    i64 before = before_round;
-    UNROLL for (int distance = 1; distance < warp_size; distance *= 2) {
-      i64 other = exchange_lanes(total, distance);
-      if (lane & distance) before = join(before, other);
-      total = join(total, other);
-    }
-    UNROLL for (int i = 0; i < batch; ++i) {
-      if (first + i <= p.groups) p.offsets.store(Row<i64>{first + i}, before);
-      before = join(before, counts[i]);
-    }
-    before_round = join(before_round, total);
+  int warp = threadIdx.x / warp_size;
+  i64 begin = warp * p.per_warp, end = lesser(begin + p.per_warp, p.groups), before = 0;
+  if constexpr (P::several_warps) {  // each first learns the totals of those before it
+    i64 total = scan_counts<batch>(p.counts, begin, end, p.most, 0ll, join, [](i64, i64) {});
+    if (threadIdx.x % warp_size == 0) shared_memory<i64>()[warp] = total;
+    block_barrier();
+    for (int earlier = 0; earlier < warp; ++earlier) before = join(before, shared_memory<i64>()[earlier]);
   }
+  if (threadIdx.x == 0) p.offsets.store(Row<i64>{0}, 0ll);
+  auto put = [&](i64 group, i64 offset) { p.offsets.store(Row<i64>{group + 1}, offset); };
+  scan_counts<batch>(p.counts, begin, end, p.most, before, join, put);
 }

@@ -1,6 +1,6 @@
 // Adds up, in a fixed order, the partial sums that another kernel's blocks left in the workspace.
 #pragma once
-#include "common/bands.cuh"
+#include "common/live_rows.cuh"
 #include "common/reduce.cuh"
 
 // Each segment of a result has the same number of terms.
@@ -19,8 +19,8 @@ template <class Bands> struct TileTerms {
 };
 
 // One result. Its element segment * columns + column is the sum of partials[term, column] over the segment's terms.
-// `depth` threads share an element. Terms is EvenTerms, GroupBands or TileTerms. Filter, unless Absent, has a flag for
-// each element, and those without it are left as they are.
+// `depth` threads share an element. Terms is EvenTerms, TileTerms or bands of groups. Filter, unless Absent, has a flag
+// for each element, and those without it are left as they are.
 template <class Math, class Partials, class Terms, class Shape, class Result, class Filter> struct Sum {
   Partials partials;
   Divisor columns;
@@ -41,7 +41,8 @@ template <class Math, class Partials, class Terms, class Shape, class Result, cl
     int position = threadIdx.x & (across - 1), down = threadIdx.x / across;
     Index element = Index(blockIdx.x - first_block) * across + position;
     Math total[1] = {};
-    if (element < elements) {
+    bool is_wanted = element < elements && wanted(element);
+    if (is_wanted) {
       Index segment = columns.divide(element), column = element - segment * Index(columns.value);
       Index end = terms.first_band(segment + 1);
       constexpr int batch = 8;  // loads in flight
@@ -54,7 +55,7 @@ template <class Math, class Partials, class Terms, class Shape, class Result, cl
       }
     }
     sum_down(total, position, across, down, depth);
-    if (down == 0 && element < elements && wanted(element)) result.store(shape.split(element), total[0]);
+    if (down == 0 && is_wanted) result.store(shape.split(element), total[0]);
   }
 };
 

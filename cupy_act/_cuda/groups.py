@@ -1,29 +1,50 @@
 """Runs of rows whose bounds are on the GPU: experts, and packed sequences."""
 
-from .._core.arrays import View
+import math
+
+from .._core.arrays import View, ceil_div, next_power_of_two
 from .._core.plan import Launch
 from . import fields
-from .tiling import WARP, Bands
+from .fields import Field
+from .tiling import MAX_THREADS, ROW_SUM_BYTES, WARP, Bands, Tiling, merge_outer_axes
 from .workspace import Workspace
 
+FEW_GROUPS = 512  # up to here, each block adding up the counts for itself is quicker than a launch that does it once
+_BATCH = 8  # counts that a lane adds up at a time
 
-def offsets_of(counts: View, workspace: Workspace, index: str, *, are_offsets: bool = False) -> tuple[Launch, View]:
-    """The launch that makes sound offsets from any sizes, or from any offsets, and where it leaves them."""
-    groups = counts.shape[0] - are_offsets
+
+def flat_counts(counts: View) -> Field:
+    """Of any rank, read by flat position."""
+    sizes, merged = merge_outer_axes(counts.shape, {"counts": counts})
+    members = fields.outer(sizes), fields.values(merged["counts"])
+    return fields.record("Flattened", members, *members) if len(sizes) > 1 else members[1]
+
+
+def offsets_of(
+    counts: View, workspace: Workspace, index: str, *, are_offsets: bool = False, slab_rows: int = 0
+) -> tuple[Launch, View]:
+    """The launch that makes sound offsets from any sizes, or from any offsets, and where it leaves them.
+
+    No size counts for more than `slab_rows`, unless that is 0.
+    """
+    groups = math.prod(counts.shape) - are_offsets
     offsets = workspace.take((groups + 1,), "int32" if index == "i32" else "int64")
+    warps = 1 if groups <= FEW_GROUPS else min(ceil_div(groups, WARP * _BATCH), MAX_THREADS // WARP)
     kernel, parts = fields.specialise(
         "group_offsets",
         types={},
-        constants={"are_ends": are_offsets},
+        constants={"are_ends": are_offsets, "several_warps": warps > 1},
         fields={
-            "counts": fields.values(counts.from_column(are_offsets)),
+            "counts": flat_counts(counts.from_column(1) if are_offsets else counts),
             "offsets": fields.values(offsets),
             "groups": fields.integer(groups),
+            "per_warp": fields.integer(ceil_div(groups, warps)),
+            "most": fields.integer(slab_rows) if slab_rows else fields.ROW_COUNT,
             "rows": fields.ROW_COUNT,
         },
-        launch_bounds=(WARP, 1),
+        launch_bounds=(MAX_THREADS if warps > 1 else WARP, 1),
     )
-    return Launch(kernel, parts, lambda _: 1, (WARP, 1)), offsets
+    return Launch(kernel, parts, lambda _: 1, (WARP * warps, 1), 8 * warps * (warps > 1)), offsets
 
 
 def band_count(rows: int, groups: int, height: int) -> int:
@@ -37,3 +58,38 @@ def group_bands(offsets: View, height: int) -> Bands:
     numbers = height.bit_length() - 1, groups, (1 << groups.bit_length()) >> 1
     field = fields.record("GroupBands", [values], *map(fields.integer, numbers), values)
     return Bands(field, lambda rows: band_count(rows, groups, height), groups, field)
+
+
+def slab_bands(counts: View | None, slabs: int, slab_rows: int, height: int) -> Bands:
+    per_slab, values = ceil_div(slab_rows, height), fields.ABSENT if counts is None else flat_counts(counts)
+    sizes = fields.integer(height), fields.integer(slab_rows), fields.divisor(per_slab)
+    return Bands(fields.record("SlabBands", [values], *sizes, values), lambda _: slabs * per_slab, slabs)
+
+
+def slab_mask(counts: View, slab_rows: int) -> Field:
+    values = flat_counts(counts)
+    return fields.record("SlabMask", [values], fields.divisor(slab_rows), values)
+
+
+def live_rows(counts: View, offsets: View | None, slab_rows: int, per_expert: bool, tiles: Tiling) -> Bands:
+    """For `tiling.resident_bands`. Without `offsets`, each block makes its own. Packed groups have 0 `slab_rows`."""
+    groups = math.prod(counts.shape)
+    if offsets is None:
+        values, batch = flat_counts(counts), min(next_power_of_two(ceil_div(groups, WARP)), _BATCH)
+        source, shared_bytes = fields.record("OwnOffsets", [values, batch], values), ROW_SUM_BYTES + 8 * (groups + 1)
+    else:
+        values = fields.values(offsets)
+        source, shared_bytes = fields.record("PreparedOffsets", [values], values), 0
+    numbers = map(fields.integer, (groups, next_power_of_two(groups) // 2, slab_rows))
+    members = fields.divisor(tiles.interleaved), *numbers, source
+    field = fields.record("LiveRows", [source, slab_rows > 0, per_expert], *members)
+    return Bands(field, lambda _: tiles.interleaved, shared_bytes=shared_bytes)
+
+
+def live_group_bands(offsets: View, slab_rows: int, tiles: Tiling, rows: int, busy_blocks: int) -> Bands:
+    """No more than `group_bands` has, however few rows are live."""
+    tallest = group_bands(offsets, tiles.height)
+    enough = min(ceil_div(busy_blocks, tiles.tiles), rows // tiles.height) // 2
+    numbers = map(fields.integer, ((2 * tiles.down).bit_length() - 1, enough, slab_rows))
+    field = fields.record("LiveGroupBands", [fields.values(offsets)], tallest.field, *numbers)
+    return tallest._replace(field=field, uneven_terms=field)

@@ -14,6 +14,7 @@ WARP = 32
 MAX_THREADS = 1024
 BLOCK_THREADS = 256
 SMALL_BLOCK_THREADS = 128  # where a block waits at a barrier, or lives long
+ROW_SUM_BYTES = 256  # of shared memory, which reductions along a row may use at any time
 TRANSPOSED_LANES = 4  # along a row, where memory runs down the columns and a warp must cover several rows
 
 
@@ -124,6 +125,7 @@ class Bands(NamedTuple):
     count: Callable[[int], int]  # from the number of rows
     segments: int = 1  # experts whose bands are summed apart
     uneven_terms: Field | None = None
+    shared_bytes: int = 0
 
 
 def even_bands(height: int, live_rows: Field = fields.ABSENT) -> Bands:
@@ -171,6 +173,7 @@ def launch_tiles(
         functions=functions,
     )
     count, across = bands.count, tiles.tiles
+    shared_bytes = max(shared_bytes, bands.shared_bytes)
     return Launch(kernel, parts, lambda rows: count(rows) * across, (tiles.across, tiles.down), shared_bytes)
 
 
@@ -237,3 +240,10 @@ def with_turns(tiles: Tiling, turns: int, rows: int, target: Target) -> Tiling:
     while turns > 1 and rows * tiles.tiles < 4 * turns * tiles.down * target.busy_blocks:
         turns //= 2
     return tiles._replace(height=tiles.down * turns)
+
+
+def resident_bands(tiles: Tiling, blocks: int, rows: int) -> Tiling:
+    """Bands that take turns down all rows, in a grid of nearly whole waves of `blocks` blocks."""
+    waves = next((n for n in range(1, 8) if n * blocks % tiles.tiles * 10 <= n * blocks), 8)
+    together = max(min(waves * blocks // tiles.tiles, ceil_div(rows, tiles.down)), 1)
+    return tiles._replace(height=2 * tiles.down, interleaved=together, ahead=0)  # any height that makes threads loop

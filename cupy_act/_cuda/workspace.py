@@ -50,6 +50,12 @@ class Workspace:
         return [launch for i in starts for launch in _sum_partials(self.sums[i : i + _SUMS_PER_LAUNCH], target)]
 
 
+def zeroing(arrays: Sequence[View], target: Target) -> list[Launch]:
+    """The launch that fills these with sums of no terms."""
+    no_terms = [view.reshaped((0, math.prod(view.shape)), (0, 4))._replace(dtype="float32") for view in arrays]
+    return _sum_partials([Sum(*job) for job in zip(no_terms, arrays, strict=True)], target)
+
+
 def _depth(terms: int, elements: int, columns: int) -> int:
     """How many threads share an element. Fewer neighbours read worse, but spread a few long sums over the GPU."""
     wanted = next_power_of_two(ceil_div(terms, _TERMS_PER_THREAD))

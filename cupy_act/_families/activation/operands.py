@@ -15,16 +15,21 @@ from .parameters import Functors, parameters_in, per_expert
 
 _LIKE_X = ("x", "up", "dx", "dup", "saved_x", "saved_up")
 _LIKE_Y = ("y", "dy", "data")
+_RESULTS = frozenset({"y", "dx", "dup", "saved_x", "saved_up", "data", "scale"})
 _PER_ROW = ("row_scale", "row_mask", "drow_scale")
 _BIASES = ("bias", "up_bias", "dbias", "dup_bias")
 _REGISTERS = 1 << 16  # of a multiprocessor
 _MOST_HELD = 64  # values of parameters and of their sums that a thread keeps, where it has a choice
+LIVE_WAVES = 1  # of blocks that share the live rows. More would even out slow multiprocessors, but slow an empty call
+LIVE_BYTES_IN_FLIGHT = 32 << 10  # a multiprocessor whose threads load less than this at a time prefetches too
 
 
 class Operands:
     """Every array with rows is reduced to the same few outer axes, and every bias to [experts, W]."""
 
-    def __init__(self, formula: Formula, views: Views, target: Target, *, may_flatten: bool = True) -> None:
+    def __init__(
+        self, formula: Formula, views: Views, kept: frozenset[str], target: Target, *, may_flatten: bool = True
+    ) -> None:
         self.formula, self.target = formula, target
         self.workspace = Workspace()
         self.preparation: list[Launch] = []
@@ -36,7 +41,7 @@ class Operands:
         self.rows, self.rough_rows = math.prod(outer), tiling.rough_rows(outer)
         self.x_width = x.shape[-1] if x.shape else 1
         self.width = self.x_width // 2 if self.is_packed else self.x_width
-        self.stretches = bool(outer) and "row_counts" not in views
+        self.stretches = bool(outer)
         self.has_padding = not Formula.integer_inputs.isdisjoint(views)
 
         by_row = {name: v.with_columns() for name, v in views.items() if name in _LIKE_X + _LIKE_Y + ("scale",)}
@@ -48,6 +53,11 @@ class Operands:
         self.parameters = parameters_in(formula, views)
         self.is_per_expert = any(len(views[name].shape) == 2 for name in (*self.biases, *self.parameters))
         self.held_per_column = sum(p.values_held for p in self.parameters.values() if p.has_columns)
+        self.stretches = self.stretches and ("group_sizes" in views or self.has_plain_bands)
+        self.counts = views.get("row_counts") or views.get("group_sizes")
+        self.slab_rows = x.shape[-2] if "row_counts" in views else 0
+        # Whether no padding row of a result with columns need be written.
+        self.skips_padding = bool(self.counts and self.rows and kept) and kept >= views.keys() & _RESULTS
 
     def _flatten(self) -> None:
         """Dense rows that share nothing are one long row, which has no misaligned starts and only one tail."""
@@ -97,11 +107,15 @@ class Operands:
         members = fields.matrix(first, chunk), fields.matrix(second, chunk), map
         return fields.record("Pair", members, map, *members[:2])
 
+    @property
+    def _reads(self) -> list[View]:
+        return [self.views[name] for name in ("x", "x" if self.is_packed else "up", "dy") if name in self.views]
+
     def prefetching(self, tiles: Tiling) -> Tiling:
         """Where a thread's loads are short, or it has just one."""
         if self.has_padding or self.formula.interleave:
             return tiles
-        reads = [self.views[name] for name in ("x", "x" if self.is_packed else "up", "dy") if name in self.views]
+        reads = self._reads
         if tiling.has_short_loads(tiles, reads):
             return tiling.prefetching(tiles, self.rough_rows, reads, self.target.prefetch_bytes)
         if len(reads) == tiles.columns.chunks == 1:
@@ -112,33 +126,49 @@ class Operands:
     def has_plain_bands(self) -> bool:
         return not self.is_per_expert and self.given.keys().isdisjoint(("group_sizes", "row_counts"))
 
-    def bands(self, tiles: Tiling) -> Bands:
-        """Call once. Unless the bands are plain, their height must be a power of two."""
-        if self.has_plain_bands:
+    def over_live_rows(self, tiles: Tiling, resident: int) -> Tiling:
+        """For `skips_padding`: a grid that fills the card once, whatever the buffer's capacity."""
+        target, resident = self.target, self.leaving_room_for_parameters(resident, tiles.columns)
+        _, blocks = tiles.launch_bounds(resident // 2 if self.math == "float64" else resident)
+        processors = target.processors or ceil_div(target.summing_blocks, 2)  # JAX has no `out`, and never gets here
+        tiles = tiling.resident_bands(tiles, LIVE_WAVES * processors * blocks, self.rough_rows)
+        in_flight = resident * tiles.columns.chunk * sum(view.itemsize for view in self._reads)
+        if target.prefetch_bytes and in_flight < LIVE_BYTES_IN_FLIGHT and "row_mask" not in self.given:
+            return tiles._replace(ahead=tiles.interleaved * tiles.down)
+        return tiles
+
+    def crosses_slabs(self, tiles: Tiling) -> bool:
+        """Whether the bands run through several slabs, which are too short for a band each."""
+        is_short = tiles.height > self.slab_rows > 0 or (self.slab_rows > 0 and tiles.interleaved > 0)
+        return is_short and not self.is_per_expert and not (self.skips_padding and tiles.interleaved)
+
+    def _slab_mask(self, tiles: Tiling) -> Field:
+        return groups.slab_mask(self.given["row_counts"], self.slab_rows) if self.crosses_slabs(tiles) else ABSENT
+
+    def bands(self, tiles: Tiling, *, sums_per_expert: bool = False) -> Bands:
+        """Call once. Unless the bands are plain or interleaved, their height must be a power of two."""
+        if self.has_plain_bands or self.crosses_slabs(tiles):
             return tiling.plain_bands(tiles)
-        if "group_sizes" in self.given:
-            return self._group_bands(tiles.height)
-        return self._slab_bands(tiles.height)
-
-    def _slab_bands(self, height: int) -> Bands:
-        shape, counts = self.given["x"].shape, ABSENT
-        slabs, per_slab = math.prod(shape[:-2]), ceil_div(shape[-2], height)
-        if "row_counts" in self.given:
-            view = self.given["row_counts"]
-            sizes, merged = tiling.merge_outer_axes(view.shape, {"counts": view})
-            members = fields.outer(sizes), fields.values(merged["counts"])
-            counts = fields.record("Flattened", members, *members)
-        self.stretches = False
-        sizes_fields = fields.integer(height), fields.integer(shape[-2]), fields.divisor(per_slab)
-        field = fields.record("SlabBands", [counts], *sizes_fields, counts)
-        return Bands(field, lambda _: slabs * per_slab, slabs)
-
-    def _group_bands(self, height: int) -> Bands:
-        launch, offsets = groups.offsets_of(self.given["group_sizes"], self.workspace, self.index_type)
-        self.preparation.append(launch)
+        if self.counts and self.skips_padding:
+            if tiles.interleaved:
+                is_few = math.prod(self.counts.shape) <= groups.FEW_GROUPS and tiles.threads >= tiling.WARP
+                offsets = None if is_few else self._offsets(self.counts)
+                return groups.live_rows(self.counts, offsets, self.slab_rows, self.is_per_expert, tiles)
+            if sums_per_expert and not 0 < self.slab_rows <= tiles.height:
+                offsets = self._offsets(self.counts)
+                return groups.live_group_bands(offsets, self.slab_rows, tiles, self.rows, self.target.busy_blocks)
+        if "group_sizes" not in self.given:
+            *slabs, slab_rows, _ = self.given["x"].shape
+            return groups.slab_bands(self.counts, math.prod(slabs), slab_rows, tiles.height)
+        offsets = self._offsets(self.given["group_sizes"])
         if self.is_per_expert:
-            return groups.group_bands(offsets, height)
-        return tiling.even_bands(height, fields.values(offsets.from_column(offsets.shape[0] - 1)))
+            return groups.group_bands(offsets, tiles.height)
+        return tiling.even_bands(tiles.height, fields.values(offsets.from_column(offsets.shape[0] - 1)))
+
+    def _offsets(self, counts: View) -> View:
+        launch, offsets = groups.offsets_of(counts, self.workspace, self.index_type, slab_rows=self.slab_rows)
+        self.preparation.append(launch)
+        return offsets
 
     @property
     def index_type(self) -> str:
@@ -188,6 +218,7 @@ class Operands:
                 "bias": self.pair(self.biases.get("bias"), self.biases.get("up_bias"), chunk),
                 "scale": scale,
                 "mask": fields.values(views.get("row_mask")),
+                "slab_mask": self._slab_mask(tiles),
                 "function": functor,
                 "up_function": up_functor,
                 "limit": fields.real(formula.limit, math) if formula.limit else ABSENT,

@@ -5,23 +5,36 @@ from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Plan, Target
 from ..._cuda import fields, summing, tiling
 from ..._cuda.fields import ABSENT, Field
-from ..._cuda.tiling import Bands, Tiling
-from ..._cuda.workspace import Sum
+from ..._cuda.tiling import Bands, Columns, Tiling
+from ..._cuda.workspace import Sum, zeroing
 from .formula import SAVED_DTYPE, Formula
 from .operands import Operands
 from .parameters import Parameter
 
+LIVE_RESIDENT = 1280  # threads on a multiprocessor, in a forward pass over the live rows
+
 
 def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
-    operands = Operands(formula, views, target)
-    tiles, resident = _forward_tiling(operands, _turns(operands, kept))
-    tiles, columns = operands.prefetching(tiles), tiles.columns
+    operands = Operands(formula, views, kept, target)
+    if operands.skips_padding:
+        resident = live_resident_threads(operands, operands.columns())
+        tiles = operands.over_live_rows(tiling.independent(operands.columns()), resident)
+    else:
+        tiles, resident = _forward_tiling(operands, _turns(operands, kept))
+        tiles = operands.prefetching(tiles)
+    columns = tiles.columns
     members = {
         "y": fields.matrix(operands.views["y"], columns.chunk),
         "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), columns.chunk),
     }
     bands, constants = operands.bands(tiles), {"keep_y": "y" in kept}
     return operands.plan(operands.launch("activation_forward", tiles, bands, members, constants, resident=resident))
+
+
+def live_resident_threads(operands: Operands, columns: Columns) -> int:
+    """For a forward pass over the live rows, where a thread holds two rows at a time."""
+    is_light = not (columns.is_scattered or operands.biases)
+    return LIVE_RESIDENT if is_light else 768 if columns.is_scattered else 1024
 
 
 def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
@@ -44,20 +57,27 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
     codes = {
         name: v._replace(dtype=SAVED_DTYPE) for name, v in views.items() if name in ("x", "up") and v.itemsize == 1
     }
-    operands = Operands(formula, {**views, **codes}, target)
+    operands = Operands(formula, {**views, **codes}, kept, target)
     dscale = views.get("drow_scale")
     sums_all_rows = dscale is not None and not dscale.shape and len(views["x"].shape) > 1
     sums_biases = "dbias" in views or "dup_bias" in views
     learned = [parameter for parameter in operands.parameters.values() if parameter.gradient]
     sums_down = sums_biases or sums_all_rows or bool(learned)
-    if sums_down:
+    summed_per_expert = [len(views[name].shape) == 2 for name in ("dbias", "dup_bias") if name in views]
+    summed_per_expert += [parameter.is_per_expert for parameter in learned] + [False] * sums_all_rows
+    if operands.skips_padding and not any(summed_per_expert):
+        tiles = _backward_tiling(operands, sums_rows=dscale is not None)
+        tiles = tiling.narrow(tiles.columns, summing.SUMMING_LANES, operands.rows, target) if sums_down else tiles
+        resident = _resident_threads(formula, tiles._replace(height=2 * tiles.down), sums_biases, bool(learned))
+        tiles = operands.over_live_rows(tiles, resident)
+    elif sums_down:
         tiles = _summing_tiling(operands, learned, sums_biases, sums_all_rows)
     else:
         tiles = _backward_tiling(operands, sums_rows=dscale is not None)
         is_narrow = tiles.columns.is_scattered and tiles.row_lanes >= tiles.across and not operands.is_transposed
         turns = 4 if is_narrow and target.prefetch_bytes else _turns(operands, kept)  # a short row is little work
         tiles = operands.prefetching(tiling.with_turns(tiles, turns, operands.rough_rows, target))
-    bands, chunk = operands.bands(tiles), tiles.columns.chunk
+    bands, chunk = operands.bands(tiles, sums_per_expert=sums_down and all(summed_per_expert)), tiles.columns.chunk
 
     dx = [operands.views.get(name) for name in ("dx", "dup")]
     dbias = [_bias_sums(operands, name, bands) for name in ("dbias", "dup_bias")]
@@ -81,12 +101,13 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         resident=_resident_threads(formula, tiles, sums_biases, bool(learned)),
         partials=_parameter_sums(operands, tiles, bands),
     )
+    is_zeroed = operands.skips_padding and dscale is not None and "drow_scale" not in kept
     finish = operands.workspace.add_up(target)
-    return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums_down))
+    return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums_down or is_zeroed))
 
 
 def _turns(operands: Operands, kept: frozenset[str]) -> int:
-    """Rows per thread: several where blocks are costly: each must look for its expert, or most have no work."""
+    """Rows per thread: several where blocks are costly: each must look for its expert, or many have no work."""
     is_costly = (kept and operands.has_padding) or (operands.is_per_expert and "group_sizes" in operands.given)
     return 4 if is_costly else 1
 
@@ -116,10 +137,12 @@ def _summing_tiling(operands: Operands, learned: list[Parameter], sums_biases: b
         resident = _resident_threads(operands.formula, tiles, sums_biases, True)
         _, blocks = tiles.launch_bounds(operands.leaving_room_for_parameters(resident, tiles.columns))
         target = target._replace(summing_blocks=target.summing_blocks * blocks // 2)
-    interleaves = operands.has_plain_bands and not operands.is_transposed
-    in_bands = summing.in_interleaved_bands if interleaves else summing.in_tall_bands
-    tiles = in_bands(tiles, operands.rows, band_values * ITEMSIZE[operands.math], target)
-    return tiles._replace(ahead=0) if "row_mask" in operands.given else tiles  # masked rows stay unread
+    sizes = operands.rows, band_values * ITEMSIZE[operands.math], target
+    tall = summing.in_tall_bands(tiles, *sizes)
+    is_masked = "row_mask" in operands.given or operands.crosses_slabs(tall)
+    interleaves = (operands.has_plain_bands or operands.crosses_slabs(tall)) and not operands.is_transposed
+    tiles = summing.in_interleaved_bands(tiles, *sizes) if interleaves else tall
+    return tiles._replace(ahead=0) if is_masked else tiles  # masked rows stay unread
 
 
 def _band_sums(operands: Operands, result: View, is_per_expert: bool, bands: Bands, parts: int = 1) -> View:
@@ -160,11 +183,16 @@ def _scale_sums(
         partials = workspace.take((bands.count(operands.rows) * tiles.tiles, 1), operands.math)
         members["dscale_of_block"] = fields.matrix(partials)
         workspace.sums.append(Sum(partials, operands.given["drow_scale"]))
-    elif tiles.tiles > 1:
+        return members
+    is_live = None
+    if tiles.tiles > 1:
         partials = workspace.take((tiles.tiles, operands.rows), operands.math)
-        is_live = workspace.take((operands.rows,), "bool") if is_kept else None
+        is_live = workspace.take((operands.rows,), "bool") if is_kept or operands.skips_padding else None
         members |= {"dscale_of_tile": fields.values(partials), "row_is_live": fields.values(is_live)}
         workspace.sums.append(Sum(partials, result, wanted=is_live))
     else:
         members["dscale"] = fields.values(result)
+    if operands.skips_padding:  # so the kernel may leave the padding rows of these unwritten
+        unwritten = [view for view in (is_live, None if is_kept else result) if view]
+        operands.preparation += zeroing(unwritten, operands.target)
     return members

@@ -9,7 +9,10 @@ from ..._cuda.fields import ABSENT, C_TYPES, Field
 from ..._cuda.tiling import MAX_THREADS, Columns, Tiling
 from ..activation.formula import Formula
 from ..activation.operands import Operands
+from ..activation.plan import live_resident_threads
 from .scaling import Scaling
+
+_MOST_HELD_TWICE = 32  # columns that a thread has registers for while it loads those of its next row
 
 
 def quantize(
@@ -18,7 +21,7 @@ def quantize(
     with_rows = {**views, "data": views["data"]._replace(dtype=scaling.code)}
     for name in ("amax", "quant_scale", *(() if scaling.is_per_row else ("scale",))):
         with_rows.pop(name, None)
-    operands = Operands(formula, with_rows, target, may_flatten=scaling.block == "tensor")
+    operands = Operands(formula, with_rows, kept, target, may_flatten=scaling.block == "tensor")
     if scaling.block == "tensor":
         return _tensor_plan(operands, scaling, quant_scale, views)
 
@@ -28,7 +31,11 @@ def quantize(
     else:
         name, (tiles, resident) = "quantize_rows", _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
-    tiles = tiles if sweeps or tiles.ahead else operands.prefetching(tiles)
+    if operands.skips_padding and scaling.is_per_row and not sweeps and tiles.columns.per_thread <= _MOST_HELD_TWICE:
+        resident = live_resident_threads(operands, tiles.columns) if name == "quantize_blocks" else 512
+        tiles = operands.over_live_rows(tiles, resident)
+    elif not (sweeps or tiles.ahead):
+        tiles = operands.prefetching(tiles)
     members = {
         "data": fields.matrix(operands.views["data"], tiles.columns.chunk),
         "scales": _scales(scaling, operands.views.get("scale", views["scale"]), operands.width),
