@@ -69,6 +69,45 @@ def test_fp8_converts_in_hardware_and_uses_no_local_memory_or_atomics():
         assert not re.search(r"\.local|\batom\.|\bred\.", ptx)
 
 
+def live_rows():
+    x, y, keep = zeros(4, 64, 512), zeros(4, 64, 256), {"row_counts": zeros(4, dtype="i4"), "padding": "keep"}
+    ca.swiglu(x, bias=zeros(4, 512), out=y, **keep)
+    ca.swiglu.backward(y, x, row_scale=zeros(4, 64), out=ca.Grads(x=x), **keep)
+    out = ca.Quantized(zeros(4, 64, 256, dtype="u1"), zeros(4, 64, 2, dtype="f4"))
+    ca.swiglu.quantize(x, format=ca.FP8(), out=out, **keep)
+
+
+def windows():
+    x = zeros(512, 4096).T
+    ca.swiglu(x, order="K")
+    ca.swiglu.backward(zeros(4096, 256), x, bias=zeros(512))
+    ca.identity.quantize(x, format=ca.FP8())
+    ca.identity.quantize(x, format=ca.FP8(block="row"))
+
+
+def other_layouts():
+    x, sizes = zeros(640, 64), zeros(600, dtype="i8")
+    ca.silu.backward(x, x, bias=zeros(600, 64), group_sizes=sizes, out=ca.Grads(x=zeros(640, 64)), padding="keep")
+    ca.snake(x, alpha=zeros(600, 1), group_sizes=sizes, out=x, padding="keep")
+    x = zeros(3, 34, 7, dtype="f8").swapaxes(1, 2)
+    ca.swiglu.backward(x[..., :17], x, row_counts=sizes[:3], interleave=1, order="K", return_output=True)
+
+
+@pytest.mark.parametrize("calls", [live_rows, windows])
+def test_layouts_compile_to_whole_vectors_without_local_memory_or_atomics(calls):
+    for kernel in kernels_of(calls):
+        ptx, log = compile_for(kernel, 90, ptx=True)
+        assert not log
+        assert b"ld.global.v4.b32" in ptx or kernel.name == "sum_partials"
+        assert not re.search(rb"\.local|\batom\.|\bred\.", ptx)
+
+
+@pytest.mark.parametrize(("architecture", "target"), [(75, Target()), (120, Target(narrow_index_limit=1))])
+def test_other_layouts_compile_without_a_warning(architecture, target):
+    for kernel in kernels_of(other_layouts, target):
+        assert not compile_for(kernel, architecture)[1]
+
+
 def deltanet_main_job():
     x, weight, heads = zeros(1, 512, 4096), zeros(4096, 4), zeros(512, 32, 128)
     state = zeros(8, 3, 4096)

@@ -43,6 +43,7 @@ def quantize(shape, format):
 
 
 EXPERTS = {"group_sizes": np.array([100, 0, 171]), "bias": normal((3, 134))}
+TRANSPOSED = {"x": normal((128, 1100), BF16).T}
 CALLS = {
     "odd": (PREFETCHES, activation(SWIGLU, (131, 67), scale=F32)),
     "nine columns a thread": (PREFETCHES, activation(SWIGLU, (75, 257), scale=F32)),
@@ -52,6 +53,7 @@ CALLS = {
     "experts": (PREFETCHES, activation(SWIGLU, (300, 67), extra=EXPERTS)),
     "fp8 blocks": (PREFETCHES, quantize((133, 131), fp8.BLOCKS)),
     "fp8 rows": (PREFETCHES, quantize((133, 131), fp8.ROW)),
+    "transposed bias": (PREFETCHES, activation(SWIGLU, (1100, 64), bias=F32, extra=TRANSPOSED)),
     "l2": (PREFETCHES, deltanet.l2((1, 300, 67)).check),
     "odd bias": (INTERLEAVES, activation(SWIGLU, (1301, 131), bias=F32, scale=F32)),
     "two tiles": (INTERLEAVES, activation(SWIGLU, (603, 504), bias=BF16, scale=F32)),
@@ -106,6 +108,15 @@ def test_wide_fp8_rows_prefetch_the_next_wave(backend, monkeypatch):
     fp8.assert_right(backend, ca.silu.quantize(backend.put(arrays["x"]), format=fp8.ROW), SILU, arrays)
     (kernel,) = kernels_of(lambda: ca.silu.quantize(arrays["x"].view(EmulatedArray), format=fp8.ROW), card.target)
     assert PREFETCHES in kernel.members
+
+
+@pytest.mark.kernel_path
+def test_fp8_rows_sweep_along_a_transposed_x(backend):
+    arrays = {"x": normal((600, 70), BF16).T, "dy": normal((70, 300), BF16)}
+    fp8.check(backend, SWIGLU, arrays, fp8.ROW)
+    (kernel,) = kernels_of(lambda: ca.swiglu.quantize(arrays["x"].view(EmulatedArray), format=fp8.ROW), TINY_CARD)
+    assert "Transposed<" in kernel.members
+    assert "sweeps = true" in kernel.members
 
 
 def first_grid(case, target):

@@ -20,7 +20,7 @@ import cupy_act.nn
 ROWS = "row_scale=None, row_mask=None, group_sizes=None, row_counts=None"
 ARRAYS = f"bias=None, up_bias=None, {ROWS}"
 GRADIENTS = "wrt=None, return_output=False, out=None"
-COMMON = "out_dtype=None, padding='zero', save_input=None"
+COMMON = "out_dtype=None, padding='zero', save_input=None, order='C'"
 CLAMP = "limit=None, clamp_at='after_bias', offset=0.0, "
 SILU = "activation=<cupy_act.silu(alpha=1.0)>"
 

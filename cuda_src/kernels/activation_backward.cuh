@@ -95,6 +95,6 @@ template <class P> DEVICE void activation_backward(const P& p) {
     if (in.is_live) dscale = work.live_row(in, band);
     else if (P::has_padding && row < work.tile.band.end) work.padding_row(in);
     work.finish_dscale(row, in, dscale);
-  });
+  }, p.dx, p.y);
   work.finish_band();
 }

@@ -18,5 +18,5 @@ template <class P> DEVICE void activation_forward(const P& p) {
     if (row >= tile.band.end) return;
     if (in.is_live || !P::keep_y) p.y.store(tile.lane, in.where, y);
     if constexpr (P::has_saved) save_input(p, tile, in);
-  });
+  }, p.y, p.saved);
 }

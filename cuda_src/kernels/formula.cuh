@@ -7,7 +7,7 @@
 #pragma once
 #include "common/live_rows.cuh"
 #include "common/math.cuh"
-#include "common/pairs.cuh"
+#include "common/transposed.cuh"
 #include "kernels/parameters.cuh"
 
 enum class Clamp { none, before_bias, after_bias, after_activation };
@@ -96,7 +96,7 @@ DEVICE bool has_large_angle(const P& p, const Tile<P>& tile, const X& x, const B
 
 template <class P> struct RowInputs {
   using Math = typename P::Math;
-  using Where = decltype(P::outer.split(typename P::Index()));
+  using Where = InWindow<decltype(P::outer.split(typename P::Index()))>;
   using Columns = typename Tile<P>::Columns;
 
   bool is_live;
@@ -105,9 +105,11 @@ template <class P> struct RowInputs {
   decltype(P::dy.load(Columns(), Where())) dy;
   decltype(P::scale.load(Where())) scale;
 
+  RowInputs() = default;
+
   // A padding row is never read.
-  DEVICE RowInputs(const P& p, const Tile<P>& tile, typename P::Index row) {
-    where = p.outer.split(row);
+  DEVICE RowInputs(const P& p, const Tile<P>& tile, typename P::Index row, int line = 0) {
+    where = {p.outer.split(row), line};
     is_live = row < tile.band.live_end;
     if constexpr (P::has_slab_mask) is_live = is_live && p.slab_mask.is_live(row);
     if constexpr (P::has_mask) is_live = is_live && p.mask.load(where).template get<bool>();
@@ -161,13 +163,43 @@ template <class P, class Use> DEVICE void for_each_live_row(const P& p, const Ti
   block_barrier();  // the offsets' shared memory is free again
 }
 
+// Like Tile::for_each_row where some arrays are transposed: a window at a time, and P::turns rows of it for each thread.
+// `use` may store into `results`.
+template <class P, class Use, class... Results>
+DEVICE void for_each_window(const P& p, const Tile<P>& tile, Use use, const Results&... results) {
+  using Index = typename P::Index;
+  constexpr int down = P::window / P::turns;
+  auto band = band_inputs(p, tile);
+  Index left = tile.lane.first - tile.lane.first % P::window_columns;
+  KEEP_ROLLED for (Index top = tile.band.begin; top < tile.band.end; top += P::window) {
+    Window<decltype(P::outer), Index> window = {p.outer, top, tile.band.live_end, left, tile.lane.width, P::has_ahead};
+    RowInputs<P> rows[P::turns];
+    auto load_the_others = [&] {
+      UNROLL for (int turn = 0, line = threadIdx.y; turn < P::turns; ++turn, line += down)
+        rows[turn] = RowInputs<P>(p, tile, top + line, line);
+    };
+    fill(p.x, window, [&] { fill(p.dy, window, load_the_others); });
+    block_barrier();
+    UNROLL for (int turn = 0; turn < P::turns; ++turn) use(top + rows[turn].where.line, rows[turn], band);
+    block_barrier();
+    window.end = tile.band.end;
+    (drain(results, window), ...);
+    if (!P::is_tall) break;
+  }
+  block_barrier();  // shared memory is free again
+}
+
 template <class P> using BandInputsOf = decltype(band_inputs(*static_cast<P*>(nullptr), *static_cast<Tile<P>*>(nullptr)));
 
 // Calls use(row, its inputs, its band's inputs) for each of the thread's rows, by the rules of Tile::for_each_row.
-template <class P, class Use> DEVICE void for_each_input(const P& p, const Tile<P>& tile, Use use) {
+// `results` are the arrays that `use` stores rows into, and that may be transposed.
+template <class P, class Use, class... Results>
+DEVICE void for_each_input(const P& p, const Tile<P>& tile, Use use, const Results&... results) {
   using Index = typename P::Index;
   if constexpr (follows_live_rows<decltype(P::bands)>) {
     for_each_live_row(p, tile, use);
+  } else if constexpr (P::window > 0) {
+    for_each_window(p, tile, use, results...);
   } else {
     auto band = band_inputs(p, tile);
     auto fetch = [&](Index row) { return RowInputs<P>(p, tile, row); };
@@ -176,10 +208,11 @@ template <class P, class Use> DEVICE void for_each_input(const P& p, const Tile<
 }
 
 // Calls use(row, inputs, y) for each of the thread's rows, with y unrounded, and zero where the row is not live.
-template <class P, class Use> DEVICE void for_each_result(const P& p, const Tile<P>& tile, Use use) {
+template <class P, class Use, class... Results>
+DEVICE void for_each_result(const P& p, const Tile<P>& tile, Use use, const Results&... results) {
   for_each_input(p, tile, [&](typename P::Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
     typename P::Math y[Tile<P>::size] = {};
     if (in.is_live) compute_row(p, tile, in, band, y);
     use(row, in, y);
-  });
+  }, results...);
 }

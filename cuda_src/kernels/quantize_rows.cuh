@@ -6,7 +6,9 @@
 // Not a generic lambda, which NVRTC takes for a host function.
 template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use use) {
   typename P::Index first = tile.lane.first, step = typename P::Index(blockDim.x) * Tile<P>::size;
-  for (; tile.lane.has(0); tile.lane.first += step) for_each_result(p, tile, use);
+  // A window needs all threads, even those past the row's end.
+  for (; P::window ? tile.lane.first - first < tile.lane.width : tile.lane.has(0); tile.lane.first += step)
+    for_each_result(p, tile, use);
   tile.lane.first = first;
 }
 

@@ -15,7 +15,6 @@ MAX_THREADS = 1024
 BLOCK_THREADS = 256
 SMALL_BLOCK_THREADS = 128  # where a block waits at a barrier, or lives long
 ROW_SUM_BYTES = 256  # of shared memory, which reductions along a row may use at any time
-TRANSPOSED_LANES = 4  # along a row, where memory runs down the columns and a warp must cover several rows
 
 
 def merge_outer_axes(shape: Shape, views: Mapping[str, View]) -> tuple[Shape, dict[str, View]]:
@@ -86,6 +85,7 @@ class Tiling(NamedTuple):
     row_lanes: int = 1  # the lanes of a warp that share a row, where rows are reduced
     interleaved: int = 0  # bands that take turns down one span of rows, or 0 if each has a span to itself
     ahead: int = 0  # with each row, a thread has the L2 cache fetch the one this far on; or 0
+    window: int = 0  # the rows that a block takes through shared memory at a time, if an array is transposed
 
     @property
     def tiles(self) -> int:

@@ -18,6 +18,9 @@ out_dtype    of the result; the default is x's
 padding      "keep" leaves the rows of `out` that are not live as they were
 save_input   "e4m3" makes autograd keep x as FP8
 """
+_ORDER = """\
+order        "K" keeps the order of x's axes in memory, in y and dx; "C" makes them row-major
+"""
 _GATED_ARGUMENTS = """\
 up, up_bias             the linear half and its bias; without `up`, x is [..., 2H] and holds both halves
 interleave, gate_first  x has k gate columns, then k up columns, and so on; or the ups first
@@ -53,7 +56,7 @@ def _signature(op: Any) -> inspect.Signature:
 
 def _manual(op: Any) -> str:
     recipe = recipe_of(op._text)
-    formula, arguments = "f(x + bias)", _ARGUMENTS
+    formula, arguments = "f(x + bias)", _ARGUMENTS + _ORDER * ("order" in recipe.defaults)
     if recipe.gated:
         formula = f"{recipe.gated_formula}, where a and u are the gate and the up, after their bias"
         arguments += _GATED_ARGUMENTS + (_CLAMP_OF_TWO_INPUTS if recipe.takes_up else _CLAMP)

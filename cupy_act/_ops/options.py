@@ -26,6 +26,7 @@ class _SharedOptions(TypedDict, total=False):
     out_dtype: Any
     padding: Literal["zero", "keep"]
     save_input: Literal["e4m3"] | None
+    order: Literal["C", "K"]
 
 
 class _OptionsWith(_SharedOptions, Generic[_Parameter], total=False):
@@ -142,6 +143,8 @@ GATED_DEFAULTS: dict[str, Any] = {
     "interleave": None,
     "gate_first": True,
 }
+# Added after `define` was released, so a parameter of one of these names shadows the option.
+LATER_DEFAULTS: dict[str, Any] = {"order": "C"}
 CHECKS: dict[str, Check] = {
     "alpha": finite,
     "gate_cap": finite_positive,
@@ -154,4 +157,5 @@ CHECKS: dict[str, Check] = {
     "out_dtype": optional(_float_dtype),
     "padding": one_of("zero", "keep"),
     "save_input": optional(one_of("e4m3")),
+    "order": one_of("C", "K"),
 }

@@ -13,6 +13,7 @@ from .options import (
     CHECKS,
     COMMON_DEFAULTS,
     GATED_DEFAULTS,
+    LATER_DEFAULTS,
     finite,
     finite_positive,
     flag,
@@ -50,7 +51,8 @@ class Recipe(NamedTuple):
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return {**GATED_DEFAULTS, **COMMON_DEFAULTS} if self.gated else COMMON_DEFAULTS
+        later = {name: value for name, value in LATER_DEFAULTS.items() if name not in self.parameters}
+        return {**(GATED_DEFAULTS if self.gated else {}), **COMMON_DEFAULTS, **later}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -178,4 +180,5 @@ def quantize_call(text: str, /, *, quant_scale: Any = None, **options: Any) -> s
         and not 2.0**-126 <= finite_positive(f"{recipe.name}: quant_scale", quant_scale) <= 2.0**126
     ):
         raise ValueError(f"{recipe.name}: quant_scale must be between 2**-126 and 2**126, got {quant_scale}")
-    return Quantize(**recipe.formula(options), **scaling, quant_scale=quant_scale and float(quant_scale)).text
+    fields: dict[str, Any] = recipe.formula(options) | {"order": "C"}  # FP8 products read their data row-major
+    return Quantize(**fields, **scaling, quant_scale=quant_scale and float(quant_scale)).text

@@ -7,7 +7,18 @@ from hypothesis import strategies as st
 
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
-from tests.support.cases import BLEND, CLAMP_POSITIONS, DTYPES, GATED, SUBJECTS, UNARY, blank, normal, parameter
+from tests.support.cases import (
+    BLEND,
+    CLAMP_POSITIONS,
+    DTYPES,
+    GATED,
+    SUBJECTS,
+    UNARY,
+    blank,
+    normal,
+    parameter,
+    permuted,
+)
 from tests.support.reference import live_rows_and_experts
 
 DTYPE = st.sampled_from(DTYPES)
@@ -43,12 +54,14 @@ def shapes(draw, ranks, least_first=0):
 
 def stored(draw, array, *, may_broadcast=False):
     """The array, often with its axes in any order, with gaps, backwards, or off alignment in a buffer of NaN."""
-    kind = pick(draw, "dense", "dense", "dense", "pitched", "pitched", "any", "broadcast")
+    kind = pick(draw, "dense", "dense", "dense", "pitched", "pitched", "any", "permuted", "broadcast")
     if kind == "dense" or not array.size or not array.ndim:
         return array
     if kind == "broadcast" and may_broadcast:
         axis = draw(st.integers(0, array.ndim - 1))
         return np.broadcast_to(array.take([0], axis), array.shape)
+    if kind == "permuted":
+        return permuted(array, draw(st.permutations(range(array.ndim))))
     order, steps = list(range(array.ndim)), [1] * array.ndim
     if kind != "pitched":
         order, steps = draw(st.permutations(order)), [pick(draw, 1, -1, 2) for _ in order]
@@ -81,6 +94,8 @@ def _options(draw, subject, width, is_packed):
             options["offset"] = pick(draw, 1, -0.25, 0)
         if "up_cap" in subject.defaults:
             options["up_cap"] = pick(draw, 2.0, None)
+    if sometimes(draw, 3):
+        options["order"] = "K"
     if is_packed:
         options["gate_first"] = not sometimes(draw, 3)
         if width and sometimes(draw):

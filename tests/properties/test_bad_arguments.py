@@ -88,6 +88,7 @@ def test_a_call(name, copy):
 @copies
 def test_making_an_op_or_a_format(copy):
     options = ["alpha", "limit", "clamp_at", "offset", "interleave", "gate_first", "out_dtype", "padding", "save_input"]
+    options.append("order")
     makers = [
         (ca.swiglu.with_options, options),
         (ca.situ_glu.with_options, ["gate_cap", "up_cap"]),

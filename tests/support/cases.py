@@ -25,7 +25,7 @@ class Subject:
     defaults: dict = field(default_factory=dict)
 
     def expected(self, arrays, **options):
-        options = {name: value for name, value in options.items() if name not in ("out_dtype", "padding")}
+        options = {name: value for name, value in options.items() if name not in ("out_dtype", "padding", "order")}
         return reference.evaluate(self.function, self.gated, **(self.defaults | options | arrays))
 
 

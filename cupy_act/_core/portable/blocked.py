@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..arrays import Spec, Specs
@@ -11,17 +11,33 @@ from .grid import Arrays, Block, Body, Frame, Frames, Grid, Work
 from .namespace import Namespace
 
 _ALL = slice(None)
+_ADJACENT_ROWS = 256  # that a block takes of a transposed array
 
 
-def _cuts(grid: Grid, elements: int) -> list[list[slice]]:
-    """The spans of each axis. The last axes are cut least."""
+def _adjacent_row_axis(grid: Grid, arrays: Iterable[Any]) -> int | None:
+    """Counted from the end: where the first transposed one of the arrays that fill the grid has its shortest stride."""
+    for array in arrays:
+        if array.shape == grid.shape:
+            strides = array.stride() if hasattr(array, "stride") else array.strides
+            axes = [axis for axis in range(-len(strides), 0) if strides[axis] and grid.shape[axis] > 1]
+            if axes and (axis := min(axes, key=lambda axis: abs(strides[axis]))) < -grid.columns:
+                return None if axis in grid.whole else axis
+    return None
+
+
+def _cuts(grid: Grid, elements: int, arrays: Iterable[Any]) -> list[list[slice]]:
+    """The spans of each axis. The last axes are cut least, but a block also gets whole cache lines of each array."""
     if math.prod([size or 1 for size in grid.shape]) <= elements:
         return [[slice(0, size)] for size in grid.shape]
     rank, steps = len(grid.shape), [max(size, 1) for size in grid.shape]
     room = elements // math.prod([steps[axis] for axis in grid.whole])
     reserved = min(grid.least_rows, math.prod(steps[: -grid.columns]))
+    adjacent = _adjacent_row_axis(grid, arrays)
+    run = 1 if adjacent is None else max(min(steps[adjacent], _ADJACENT_ROWS, math.isqrt(room)), 1)
+    room //= run
     for axis in range(-1, -rank - 1, -1):
         if axis not in grid.whole:
+            room *= run if axis == adjacent else 1
             steps[axis] = max(min(steps[axis], room // reserved if axis >= -grid.columns else room), 1)
             room //= steps[axis]
     return [
@@ -136,7 +152,7 @@ class InBlocks(Work):
         self._outs = outs
 
     def _map(self, grid: Grid, inputs: Mapping[str, tuple[Any, Frame]], writes: Frames, body: Body) -> None:
-        cuts, results, direct = _cuts(grid, self.xp.block_elements), {}, {}
+        cuts, results, direct = _cuts(grid, self.xp.block_elements, (array for array, _ in inputs.values())), {}, {}
         for name, frame in writes.items():
             for part, buffer in frame.split(name, self.arrays[name]).items():
                 results[part] = result = _Result(buffer, frame, name in self.kept, grid, cuts)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ..._core.arrays import VECTOR_BYTES, Shape, View, Views, ceil_div, dense_strides
 from ..._core.dtypes import math_dtype
 from ..._core.plan import Launch, Plan, Target
-from ..._cuda import fields, groups, tiling
+from ..._cuda import fields, groups, tiling, transposing
 from ..._cuda.fields import ABSENT, C_TYPES, Field
 from ..._cuda.tiling import Bands, Columns, Tiling
 from ..._cuda.workspace import Workspace
@@ -20,6 +20,7 @@ _PER_ROW = ("row_scale", "row_mask", "drow_scale")
 _BIASES = ("bias", "up_bias", "dbias", "dup_bias")
 _REGISTERS = 1 << 16  # of a multiprocessor
 _MOST_HELD = 64  # values of parameters and of their sums that a thread keeps, where it has a choice
+WINDOW_RESIDENT = 1536  # threads on a multiprocessor, in a forward pass through windows
 LIVE_WAVES = 1  # of blocks that share the live rows. More would even out slow multiprocessors, but slow an empty call
 LIVE_BYTES_IN_FLIGHT = 32 << 10  # a multiprocessor whose threads load less than this at a time prefetches too
 
@@ -37,27 +38,50 @@ class Operands:
         self.math = math_dtype(formula.x_dtype or x.dtype)
         self.is_packed = formula.gated and "up" not in views
         self.given = views
-        outer = x.shape[:-1]
-        self.rows, self.rough_rows = math.prod(outer), tiling.rough_rows(outer)
-        self.x_width = x.shape[-1] if x.shape else 1
-        self.width = self.x_width // 2 if self.is_packed else self.x_width
-        self.stretches = bool(outer)
-        self.has_padding = not Formula.integer_inputs.isdisjoint(views)
-
-        by_row = {name: v.with_columns() for name, v in views.items() if name in _LIKE_X + _LIKE_Y + ("scale",)}
-        by_row |= {name: _per_row(v, outer) for name, v in views.items() if name in _PER_ROW}
-        self.outer, self.views = tiling.merge_outer_axes(outer, by_row)
-        if may_flatten and len(by_row) == len(views):
-            self._flatten()
         self.biases = {name: per_expert(v) for name, v in views.items() if name in _BIASES}
         self.parameters = parameters_in(formula, views)
         self.is_per_expert = any(len(views[name].shape) == 2 for name in (*self.biases, *self.parameters))
         self.held_per_column = sum(p.values_held for p in self.parameters.values() if p.has_columns)
-        self.stretches = self.stretches and ("group_sizes" in views or self.has_plain_bands)
+        self.has_padding = not Formula.integer_inputs.isdisjoint(views)
         self.counts = views.get("row_counts") or views.get("group_sizes")
         self.slab_rows = x.shape[-2] if "row_counts" in views else 0
-        # Whether no padding row of a result with columns need be written.
-        self.skips_padding = bool(self.counts and self.rows and kept) and kept >= views.keys() & _RESULTS
+
+        by_row = {name: v.with_columns() for name, v in views.items() if name in _LIKE_X + _LIKE_Y + ("scale",)}
+        by_row |= {name: _per_row(v, x.shape[:-1]) for name, v in views.items() if name in _PER_ROW}
+        self._arrange(by_row, may_flatten)
+        if may_flatten and len(by_row) == len(views):
+            self._flatten()
+        self.transposed = self._transposed(kept)
+        # Whether the kernel need not visit padding rows. Windows always do.
+        writes_no_padding = bool(kept) and kept >= views.keys() & _RESULTS
+        self.skips_padding = bool(self.counts and self.rows) and writes_no_padding and not self.transposed
+
+    def _arrange(self, by_row: dict[str, View], may_flatten: bool) -> None:
+        """Puts the axes in the first result's order in memory, as far as their meaning allows."""
+        lead = next(name for name in ("dx", "dup", "y", "data", "x") if name in by_row)
+        wide, given = [name for name in by_row if name in _LIKE_X + _LIKE_Y], by_row[lead]
+        has_axes = self.is_packed or self.biases or self.held_per_column or self.is_per_expert or self.counts
+        if may_flatten and not has_axes and len(wide) == len(by_row):
+            by_row = transposing.sorted_elements(by_row, lead)
+        *outer, self.x_width = by_row["x"].shape
+        self.width = self.x_width // 2 if self.is_packed else self.x_width
+        self.rows, self.rough_rows = math.prod(outer), tiling.rough_rows(tuple(outer))
+        self.outer, self.views = tiling.merge_outer_axes(tuple(outer), by_row)
+        in_given_order = self.views
+        if not (self.counts or self.is_per_expert):  # which go by a row's number
+            self.outer, self.views = transposing.sorted_rows(by_row, lead, wide)
+        is_unmoved = by_row[lead] == given and self.views == in_given_order
+        self.stretches = bool(outer) and is_unmoved and ("group_sizes" in self.given or self.has_plain_bands)
+
+    def _transposed(self, kept: frozenset[str]) -> list[View]:
+        """The arrays that go through shared memory. A window is stored whole, so one with rows to keep does not."""
+        found: list[View] = []
+        for name, view in self.views.items():
+            can_pass = name in (*_LIKE_X, "y", "dy") and not (name in kept and self.has_padding)
+            if can_pass and transposing.adjacent_axis(view) == len(self.outer) - 1 and self.rows * self.width:
+                found += self._halves(view) if self.is_packed and name in _LIKE_X else [view]
+        self.stretches &= not found
+        return found
 
     def _flatten(self) -> None:
         """Dense rows that share nothing are one long row, which has no misaligned starts and only one tail."""
@@ -66,11 +90,6 @@ class Operands:
             self.width = self.x_width = self.rows * self.width
             self.rows, self.rough_rows, self.outer, self.stretches = 1, 1, (1,), False
             self.views = {name: v.reshaped((1, self.width), (0, v.itemsize)) for name, v in self.views.items()}
-
-    @property
-    def is_transposed(self) -> bool:
-        *_, row_stride, column_stride = (x := self.views["x"]).strides
-        return abs(row_stride) == x.itemsize < abs(column_stride)
 
     def columns(self, vectors: int = 1) -> Columns:
         """Each thread takes `vectors` 16-byte vectors' worth of x, or with 0 a single access."""
@@ -92,19 +111,36 @@ class Operands:
         first, second = packed, packed.from_column(self.formula.interleave or self.width)
         return (first, second) if self.formula.gate_first else (second, first)
 
-    def pair(self, first: View | None, second: View | None, chunk: int) -> Field:
+    def windowed(self, columns: Columns | None = None, *, sums_rows: bool = False) -> Tiling:
+        """For a call with transposed arrays."""
+        columns = columns or transposing.window_columns(self.width, self.columns().chunk)
+        least_across = tiling.narrow(columns, 1, self.rows, self.target).across if sums_rows else 1
+        return transposing.windowed(columns, self.transposed, least_across)
+
+    def _windows(self, tiles: Tiling) -> transposing.Windows:
+        band_starts = self.slab_rows or (self.given["x"].shape[-2] if self.is_per_expert else 0)
+        is_cut_anywhere = self.is_per_expert and "group_sizes" in self.given
+        return transposing.Windows(self.transposed, tiles, 1 if is_cut_anywhere else band_starts)
+
+    def matrix(self, name: str, tiles: Tiling) -> Field:
+        """An array laid out like y."""
+        return self._windows(tiles).matrix(self.views.get(name))
+
+    def pair(self, first: View | None, second: View | None, tiles: Tiling) -> Field:
         """Arrays laid out like x and up."""
-        run, map = self.formula.interleave, fields.SAME_COLUMN
+        run, map, chunk = self.formula.interleave, fields.SAME_COLUMN, tiles.columns.chunk
+        windows = self._windows(tiles)
         if first is None and second is None:
             return ABSENT
         if self.is_packed and first is not None:
-            if run and chunk % run == 0 and chunk * max(self.views["x"].itemsize, 2) < VECTOR_BYTES:
-                packed = fields.matrix(first, 2 * chunk)
+            whole, (first, second) = first, self._halves(first)
+            is_short = chunk * max(self.views["x"].itemsize, 2) < VECTOR_BYTES
+            if run and chunk % run == 0 and is_short and first not in windows:
+                packed = fields.matrix(whole, 2 * chunk)
                 return fields.record("Woven", [packed, run, self.formula.gate_first], packed)
-            first, second = self._halves(first)
             if run:
                 map = fields.record("Alternating", [], fields.divisor(run))
-        members = fields.matrix(first, chunk), fields.matrix(second, chunk), map
+        members = windows.matrix(first), windows.matrix(second), map
         return fields.record("Pair", members, map, *members[:2])
 
     @property
@@ -113,7 +149,7 @@ class Operands:
 
     def prefetching(self, tiles: Tiling) -> Tiling:
         """Where a thread's loads are short, or it has just one."""
-        if self.has_padding or self.formula.interleave:
+        if self.has_padding or self.formula.interleave or tiles.window:
             return tiles
         reads = self._reads
         if tiling.has_short_loads(tiles, reads):
@@ -174,6 +210,15 @@ class Operands:
     def index_type(self) -> str:
         return tiling.index_type(self.target, self.rough_rows, self.x_width)
 
+    def window_resident_threads(self, tiles: Tiling) -> int:
+        """As many as leave each the registers for its share of the inputs' windows, which it loads all at once."""
+        windows, values = self._windows(tiles), tiles.columns.per_thread * tiles.window // tiles.down
+        accesses = [windows.access(view) for view in self.transposed if view.name in ("x", "up", "dy")]
+        direct = len(self._reads) - len(accesses)
+        registers = sum(values // min(n, 2) for n in accesses + [tiles.columns.chunk] * direct)
+        registers *= max(self.views["x"].itemsize // 2, 1)
+        return WINDOW_RESIDENT if registers <= 16 and "dy" not in self.views else 1024 if registers <= 32 else 768
+
     def launch(
         self,
         name: str,
@@ -210,12 +255,16 @@ class Operands:
                 "has_gate_bias": "bias" in self.biases,
                 "has_up_bias": ("bias" if self.is_packed else "up_bias") in self.biases,
                 "has_padding": self.has_padding,
+                "window": tiles.window,
+                "window_columns": tiles.window and tiles.across * tiles.columns.per_thread,
+                "turns": tiles.window // tiles.down,
+                "is_tall": tiles.height > tiles.window > 0,
                 **constants,
             },
             members={
-                "x": self.pair(views["x"], views.get("up"), chunk),
-                "dy": fields.matrix(views.get("dy"), chunk),
-                "bias": self.pair(self.biases.get("bias"), self.biases.get("up_bias"), chunk),
+                "x": self.pair(views["x"], views.get("up"), tiles),
+                "dy": self.matrix("dy", tiles),
+                "bias": self.pair(self.biases.get("bias"), self.biases.get("up_bias"), tiles),
                 "scale": scale,
                 "mask": fields.values(views.get("row_mask")),
                 "slab_mask": self._slab_mask(tiles),
@@ -226,7 +275,7 @@ class Operands:
                 **members,
             },
             functions=(function, up_function),
-            shared_bytes=shared_bytes,
+            shared_bytes=max(shared_bytes, self._windows(tiles).shared_bytes),
             resident=self.leaving_room_for_parameters(resident, tiles.columns),
         )
 

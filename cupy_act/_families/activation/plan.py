@@ -16,16 +16,18 @@ LIVE_RESIDENT = 1280  # threads on a multiprocessor, in a forward pass over the 
 
 def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
     operands = Operands(formula, views, kept, target)
-    if operands.skips_padding:
+    if operands.transposed:
+        tiles = operands.windowed()
+        resident = operands.window_resident_threads(tiles)
+    elif operands.skips_padding:
         resident = live_resident_threads(operands, operands.columns())
         tiles = operands.over_live_rows(tiling.independent(operands.columns()), resident)
     else:
         tiles, resident = _forward_tiling(operands, _turns(operands, kept))
         tiles = operands.prefetching(tiles)
-    columns = tiles.columns
     members = {
-        "y": fields.matrix(operands.views["y"], columns.chunk),
-        "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), columns.chunk),
+        "y": operands.matrix("y", tiles),
+        "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), tiles),
     }
     bands, constants = operands.bands(tiles), {"keep_y": "y" in kept}
     return operands.plan(operands.launch("activation_forward", tiles, bands, members, constants, resident=resident))
@@ -40,8 +42,6 @@ def live_resident_threads(operands: Operands, columns: Columns) -> int:
 def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
     """And the threads to keep resident."""
     columns, resident, rows, target = operands.columns(), 1536, operands.rough_rows, operands.target
-    if operands.is_transposed:
-        return tiling.narrow(columns, tiling.TRANSPOSED_LANES // 2, 0, target), resident
     if rows * columns.threads < 16 * target.busy_blocks:
         columns = operands.columns(vectors=0)  # so little work that only the time of one thread counts
     elif columns.is_scattered and columns.threads >= 4 * tiling.WARP:
@@ -72,25 +72,30 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         tiles = operands.over_live_rows(tiles, resident)
     elif sums_down:
         tiles = _summing_tiling(operands, learned, sums_biases, sums_all_rows)
+    elif operands.transposed:
+        tiles = operands.windowed(sums_rows=dscale is not None)
     else:
         tiles = _backward_tiling(operands, sums_rows=dscale is not None)
-        is_narrow = tiles.columns.is_scattered and tiles.row_lanes >= tiles.across and not operands.is_transposed
+        is_narrow = tiles.columns.is_scattered and tiles.row_lanes >= tiles.across
         turns = 4 if is_narrow and target.prefetch_bytes else _turns(operands, kept)  # a short row is little work
         tiles = operands.prefetching(tiling.with_turns(tiles, turns, operands.rough_rows, target))
-    bands, chunk = operands.bands(tiles, sums_per_expert=sums_down and all(summed_per_expert)), tiles.columns.chunk
+    bands = operands.bands(tiles, sums_per_expert=sums_down and all(summed_per_expert))
 
     dx = [operands.views.get(name) for name in ("dx", "dup")]
     dbias = [_bias_sums(operands, name, bands) for name in ("dbias", "dup_bias")]
     members = {
-        "dx": operands.pair(dx[0], dx[1], chunk),
-        "padding_dx": operands.pair(None if "dx" in kept else dx[0], None if "dup" in kept else dx[1], chunk),
-        "y": fields.matrix(operands.views.get("y"), chunk),
-        "dbias_of_band": operands.pair(dbias[0], dbias[1], chunk),
+        "dx": operands.pair(dx[0], dx[1], tiles),
+        "padding_dx": operands.pair(None if "dx" in kept else dx[0], None if "dup" in kept else dx[1], tiles),
+        "y": operands.matrix("y", tiles),
+        "dbias_of_band": operands.pair(dbias[0], dbias[1], tiles),
         **_scale_sums(operands, tiles, bands, sums_all_rows, "drow_scale" in kept),
     }
     # Shared memory serves one sum after another.
     summed_together = 1 + formula.gated if sums_biases else any(parameter.has_columns for parameter in learned)
     values_per_thread = tiles.columns.per_thread * summed_together or (sums_down or dscale is not None)
+    resident = _resident_threads(formula, tiles, sums_biases, bool(learned))
+    if tiles.window and not sums_down:
+        resident = operands.window_resident_threads(tiles)
     launch = operands.launch(
         "activation_backward",
         tiles,
@@ -98,7 +103,7 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         members,
         {"keep_y": "y" in kept, "keep_dscale": "drow_scale" in kept},
         shared_bytes=tiles.threads * values_per_thread * ITEMSIZE[operands.math],
-        resident=_resident_threads(formula, tiles, sums_biases, bool(learned)),
+        resident=resident,
         partials=_parameter_sums(operands, tiles, bands),
     )
     is_zeroed = operands.skips_padding and dscale is not None and "drow_scale" not in kept
@@ -121,15 +126,16 @@ def _resident_threads(formula: Formula, tiles: Tiling, sums_biases: bool, sums_p
 
 def _backward_tiling(operands: Operands, *, sums_rows: bool) -> Tiling:
     columns = operands.columns()
-    if operands.is_transposed:
-        return tiling.narrow(columns, tiling.TRANSPOSED_LANES, operands.rough_rows, operands.target)
     return tiling.reducing_rows(columns) if sums_rows else tiling.independent(columns)
 
 
 def _summing_tiling(operands: Operands, learned: list[Parameter], sums_biases: bool, sums_all_rows: bool) -> Tiling:
     """For sums down the rows, of which each band leaves its part in the workspace."""
-    target, lanes = operands.target, tiling.TRANSPOSED_LANES if operands.is_transposed else summing.SUMMING_LANES
-    tiles = tiling.narrow(operands.columns(), lanes, operands.rows, target)
+    target = operands.target
+    if operands.transposed:
+        tiles = operands.windowed(sums_rows="drow_scale" in operands.views)
+    else:
+        tiles = tiling.narrow(operands.columns(), summing.SUMMING_LANES, operands.rows, target)
     band_values = operands.width * (1 + operands.formula.gated) * (sums_biases or sums_all_rows)
     band_values += sum(operands.width if parameter.has_columns else tiles.tiles for parameter in learned)
     if learned:
@@ -139,8 +145,10 @@ def _summing_tiling(operands: Operands, learned: list[Parameter], sums_biases: b
         target = target._replace(summing_blocks=target.summing_blocks * blocks // 2)
     sizes = operands.rows, band_values * ITEMSIZE[operands.math], target
     tall = summing.in_tall_bands(tiles, *sizes)
+    if tiles.window:  # a band is whole windows
+        tall = tiles._replace(height=max(tall.height, tiles.window), ahead=tall.ahead and tiles.window)
     is_masked = "row_mask" in operands.given or operands.crosses_slabs(tall)
-    interleaves = (operands.has_plain_bands or operands.crosses_slabs(tall)) and not operands.is_transposed
+    interleaves = (operands.has_plain_bands or operands.crosses_slabs(tall)) and not tiles.window
     tiles = summing.in_interleaved_bands(tiles, *sizes) if interleaves else tall
     return tiles._replace(ahead=0) if is_masked else tiles  # masked rows stay unread
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ..._core.arrays import View, Views, ceil_div
+from ..._core.arrays import VECTOR_BYTES, View, Views, ceil_div
 from ..._core.plan import Launch, Plan, Target
 from ..._cuda import fields, tiling
 from ..._cuda.fields import ABSENT, C_TYPES, Field
@@ -27,7 +27,11 @@ def quantize(
 
     if isinstance(scaling.block, int):
         name, resident = "quantize_blocks", 2048
-        tiles = tiling.reducing_rows(_block_columns(operands, scaling.block), tiling.BLOCK_THREADS)
+        columns = _block_columns(operands, scaling.block)
+        tiles = tiling.reducing_rows(columns, tiling.BLOCK_THREADS)
+        if operands.transposed:
+            tiles = operands.windowed(columns)
+            resident = operands.window_resident_threads(tiles)
     else:
         name, (tiles, resident) = "quantize_rows", _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
@@ -64,6 +68,12 @@ def _block_columns(operands: Operands, block: int) -> Columns:
 def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
     """Small blocks overlap one another's waits, so threads take more columns before the block grows."""
     vectors = operands.columns().threads
+    if operands.transposed and operands.rough_rows >= 2 * operands.target.busy_blocks:
+        # A block sweeps along a window's rows. With few rows, so few blocks would be slower than strided reads.
+        chunk, lanes = operands.columns().chunk, 8
+        per_thread = 4 * VECTOR_BYTES // operands.views["x"].itemsize // (1 + operands.formula.gated)
+        columns, down = Columns(operands.width, chunk, per_thread // chunk, lanes, lanes), tiling.BLOCK_THREADS // lanes
+        return Tiling(columns, lanes, down, down, lanes, window=down), 512
     if vectors > 8 * 512:  # more than a block's registers hold
         return tiling.reducing_rows(operands.columns()._replace(threads=MAX_THREADS), MAX_THREADS), 1024
     if operands.rough_rows < 256:
@@ -110,6 +120,10 @@ def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None
         "reset_amax", types=types, constants={"pow2": scaling.pow2}, fields=shared, launch_bounds=(1, 1)
     )
     tiles = operands.prefetching(tiling.reducing_rows(operands.columns(2), tiling.BLOCK_THREADS))
+    resident = 1536
+    if operands.transposed:
+        tiles = operands.windowed()
+        resident = operands.window_resident_threads(tiles)
     bands, data = operands.bands(tiles), fields.matrix(operands.views["data"], tiles.columns.chunk)
     passes = [(True, ABSENT), (False, data)] if shared["given_scale"] is ABSENT else [(True, data)]
     launches = [
@@ -120,7 +134,7 @@ def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None
             {**shared, "data": data},
             {"pow2": scaling.pow2, "finds_amax": finds_amax},
             types=types,
-            resident=1536,
+            resident=resident,
         )
         for finds_amax, data in passes
     ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
-from ..._core.arrays import CPU, Spec
+from ..._core.arrays import CPU, Spec, memory_order
 from ..._core.dtypes import ITEMSIZE, Array, name_of
 from ..._core.family import family_of
 from ..._core.portable import Namespace
@@ -117,6 +117,14 @@ def new_like(x: torch.Tensor, spec: Spec) -> torch.Tensor:
     if spec.strides is None:
         return x.new_empty(spec.shape, dtype=dtype)
     return x.new_empty_strided(spec.shape, spec.strides, dtype=dtype)
+
+
+def laid_out(tensor: torch.Tensor, like: Spec) -> torch.Tensor:
+    """Dense, with its axes in memory in that result's order. Autograd can follow it."""
+    if like.strides is None:
+        return tensor.contiguous()
+    order = memory_order(like.shape, like.strides)
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
 
 
 def checked_results(call: str, arrays: Arrays, outs: Arrays) -> dict[str, Spec]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._core.arrays import Spec
+from ..._core.arrays import Spec, memory_order
 from ..._core.family import family_of
 from ..registry import Arrays
 from .adapter import new_like, spec_of
@@ -42,7 +42,14 @@ def _run_batch(size: int, mapped: Collection[str], call: str, arrays: Arrays, ou
         invoke(call, {n: t[i] if n in mapped else t for n, t in arrays.items()}, {n: t[i] for n, t in outs.items()})
         for i in range(size)
     ]
-    return {name: outs[name] if name in outs else torch.stack([one[name] for one in each]) for name in results}
+    return {name: outs[name] if name in outs else _stack([one[name] for one in each]) for name in results}
+
+
+def _stack(examples: list[torch.Tensor]) -> torch.Tensor:
+    """Each keeps the order of its axes in memory."""
+    order = memory_order(tuple(examples[0].shape), examples[0].stride())
+    stacked = torch.stack([example.permute(order) for example in examples])
+    return stacked.permute([0, *(1 + order.index(axis) for axis in range(len(order)))])
 
 
 def vmap_rule(operator: Any) -> Callable[..., Any]:

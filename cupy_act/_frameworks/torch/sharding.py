@@ -60,7 +60,8 @@ def on_shards(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     """Autograd can follow this, if it can follow `run`."""
     family = family_of(call)
     inputs, buffers = ({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs))
-    results, axes = family.results(inputs, buffers), family.axes(inputs)
+    ordered = inputs["x"]._replace(strides=arrays["x"].stride())
+    results, axes = family.results(inputs | {"x": ordered}, buffers), family.axes(inputs)
     mesh = next(t.device_mesh for t in (*arrays.values(), *outs.values()) if isinstance(t, DTensor))
     tensors = {}
     for name, tensor in (arrays | outs).items():

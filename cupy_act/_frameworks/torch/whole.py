@@ -11,7 +11,7 @@ from ..._core.family import family_of
 from ..._core.portable import Whole
 from ..registry import Arrays
 from . import internals
-from .adapter import checked_results, has_memory, new_like, spec_of
+from .adapter import checked_results, has_memory, laid_out, new_like, spec_of
 from .buffers import refuse_overlaps
 from .portable import TorchNamespace
 
@@ -54,10 +54,10 @@ def differentiable(call: str, arrays: Arrays) -> Arrays:
         from .sharding import on_shards  # DTensor is slow to import
 
         return on_shards(lambda call, shards, _: differentiable(call, shards), call, arrays, {})
-    checked_results(call, arrays, {})
+    specs = checked_results(call, arrays, {})
     _check_counts_on_host(call, arrays)
     results = results_of(call, arrays, {}, "differentiated")
-    return {n: (t if family.is_gradient or n == "y" else t.detach()).contiguous() for n, t in results.items()}
+    return {n: laid_out(t if family.is_gradient or n == "y" else t.detach(), specs[n]) for n, t in results.items()}
 
 
 def pulled_back(call: str, arrays: Arrays, wrt: Sequence[str], incoming: Arrays) -> Sequence[Tensor | None]:

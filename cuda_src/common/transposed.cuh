@@ -1,0 +1,131 @@
+// Arrays whose memory runs down the columns, in a kernel whose threads run along the rows.
+//
+// The block moves a window of such an array between global and shared memory, with its threads running down the
+// columns, so that the accesses are coalesced. In between, each thread finds its own columns in shared memory.
+#pragma once
+#include "common/pairs.cuh"
+
+// A row, and which line of the window it is.
+template <class Where> struct InWindow : Where {
+  int line;
+};
+
+// The rows from `top` to before `end`, and the columns from `left` to before `width`, as far as the window reaches.
+template <class Shape, class Index> struct Window {
+  const Shape& outer;
+  Index top, end, left, width;
+  bool prefetches;  // the window below this one
+};
+
+template <int Bytes> struct alignas(Bytes) Aligned : Bits<Bytes> {};
+
+template <int Bytes> DEVICE Bits<Bytes> load_shared(const char* from) {
+  if constexpr (Bytes == 1) return {{*reinterpret_cast<const u8*>(from)}};
+  else if constexpr (Bytes == 2) return {{*reinterpret_cast<const u16*>(from)}};
+  else return *reinterpret_cast<const Aligned<Bytes>*>(from);
+}
+
+template <int Bytes> DEVICE void store_shared(char* to, const Bits<Bytes>& bits) {
+  if constexpr (Bytes == 1) *reinterpret_cast<u8*>(to) = u8(bits.word[0]);
+  else if constexpr (Bytes == 2) *reinterpret_cast<u16*>(to) = u16(bits.word[0]);
+  else *reinterpret_cast<Aligned<Bytes>*>(to) = {bits};
+}
+
+// Stands in for the Matrix `Values`, of which one access moves Access rows. The window has Height rows, a power of two,
+// and Width columns. It lies column by column in shared memory from byte At, with Skew spare bytes after each Chunk
+// columns, so that neighbouring threads meet different banks. A block has Threads threads, a power of two.
+template <class T, class Values, int Access, int Height, int Width, int Chunk, int Skew, int At, int Threads>
+struct Transposed {
+  static constexpr int size = sizeof(T), height = Height, access_bytes = Access * size, per_column = Height / Access;
+  static constexpr int moves = (per_column * Width + Threads - 1) / Threads;  // of each thread
+  Values values;
+
+  static DEVICE int distance(u32 column) { return column * Height * size + column / Chunk * Skew; }
+  static DEVICE char* slot(u32 column, int line) { return shared_past_row_sums<char>() + At + distance(column) + line * size; }
+
+  // It reads shared memory only when a value is needed, so it can be made before the window is filled.
+  template <class L> struct Parked {
+    const char* first;
+
+    template <class Math> DEVICE Math get(int i) const {
+      return decode<T, Math>(load_shared<size>(first + distance(L::distance(i))), 0);
+    }
+  };
+
+  template <class L, class R, class... Map> DEVICE Parked<L> load(const L& lane, const R& row, const Map&...) const {
+    return {slot(lane.first % Width, row.line)};
+  }
+
+  template <class L, class R, class Math, class... Map>
+  DEVICE void store(const L& lane, const R& row, const Math* results, const Map&...) const {
+    char* first = slot(lane.first % Width, row.line);
+    UNROLL for (int i = 0; i < L::size; ++i) store_shared(first + distance(L::distance(i)), encode<T, 1>(results + i));
+  }
+
+  template <class... Any> DEVICE void prefetch(const Any&...) const {}
+
+  // Where the thread's nth access lies in the window: the sum of a part that is its own and a constant.
+  static DEVICE u32 thread() { return (threadIdx.y * blockDim.x + threadIdx.x) % Threads; }
+  static DEVICE int line(int n) { return (thread() % per_column + n * Threads % per_column) * Access; }
+  static DEVICE int columns_on(int n) { return n * Threads / per_column; }
+  static DEVICE int column(int n) { return thread() / per_column + columns_on(n); }
+  static DEVICE char* slot_of(int n) { return slot(column(n), line(n)); }
+  static DEVICE bool has(int n) { return (n + 1) * Threads <= per_column * Width || column(n) < Width; }
+
+  // Calls move(n, address) for each of this thread's accesses that lie in the array, `lower` rows below the window.
+  template <class Shape, class Index, class Map, class Move>
+  DEVICE void visit(const Window<Shape, Index>& window, const Map& map, int lower, Move move) const {
+    auto stride = values.column_stride();
+    auto address = [&](int n) {
+      char* row = values.start(window.outer.split(window.top + lower + line(n)));
+      if constexpr (same<Map, SameColumn>) return stepped(stepped(row, window.left + column(0), stride), columns_on(n), stride);
+      else return stepped(row, map(window.left + column(n)), stride);
+    };
+    Index rows = window.end - window.top - lower, columns = window.width - window.left;
+    if (moves > 4 && rows >= Height && columns >= Width) {  // many small accesses are spared a test each
+      UNROLL for (int n = 0; n < moves; ++n)
+        if (has(n)) move(n, address(n));
+    } else {
+      UNROLL for (int n = 0; n < moves; ++n)
+        if (has(n) && line(n) < rows && column(n) < columns) move(n, address(n));
+    }
+  }
+};
+
+template <class Array> inline constexpr bool is_transposed = false;
+template <class T, class Values, int... Sizes> inline constexpr bool is_transposed<Transposed<T, Values, Sizes...>> = true;
+
+// Copies the window to shared memory, if the array is transposed. `meanwhile` runs while the loads are in flight.
+template <class Array, class W, class Meanwhile, class Map = SameColumn>
+DEVICE void fill(const Array& array, const W& window, Meanwhile meanwhile, const Map& map = {}) {
+  if constexpr (is_transposed<Array>) {
+    constexpr int bytes = Array::access_bytes;
+    Bits<bytes> held[Array::moves];
+    array.visit(window, map, 0, [&](int n, const char* from) { held[n] = load_bits<bytes>(from); });
+    meanwhile();
+    if (window.prefetches) array.visit(window, map, Array::height, [](int, const char* at) { prefetch_to_l2(at); });
+    UNROLL for (int n = 0; n < Array::moves; ++n)
+      if (Array::has(n)) store_shared(Array::slot_of(n), held[n]);  // past the array's end, any value
+  } else {
+    meanwhile();
+  }
+}
+
+template <class Gate, class Up, class Map, class W, class Meanwhile>
+DEVICE void fill(const Pair<Gate, Up, Map>& pair, const W& window, Meanwhile meanwhile) {
+  fill(pair.gates, window, [&] { fill(pair.ups, window, meanwhile, pair.map()); }, pair.map());
+}
+
+// Copies the window from shared memory, if the array is transposed.
+template <class Array, class W, class Map = SameColumn>
+DEVICE void drain(const Array& array, const W& window, const Map& map = {}) {
+  if constexpr (is_transposed<Array>) {
+    auto move = [](int n, char* to) { store_bits(to, load_shared<Array::access_bytes>(Array::slot_of(n))); };
+    array.visit(window, map, 0, move);
+  }
+}
+
+template <class Gate, class Up, class Map, class W> DEVICE void drain(const Pair<Gate, Up, Map>& pair, const W& window) {
+  drain(pair.gates, window, pair.map());
+  drain(pair.ups, window, pair.map());
+}
