@@ -85,6 +85,12 @@ def windows():
     ca.identity.quantize(x, format=ca.FP8(block="row"))
 
 
+def short_rows():
+    x, dy, scale = zeros(1 << 18, 34), zeros(1 << 18, 17), zeros(1 << 18)
+    ca.swiglu(x, row_scale=scale)
+    ca.swiglu.backward(dy, x, row_scale=scale, bias=zeros(34))
+
+
 def other_layouts():
     x, sizes = zeros(640, 64), zeros(600, dtype="i8")
     ca.silu.backward(x, x, bias=zeros(600, 64), group_sizes=sizes, out=ca.Grads(x=zeros(640, 64)), padding="keep")
@@ -93,7 +99,7 @@ def other_layouts():
     ca.swiglu.backward(x[..., :17], x, row_counts=sizes[:3], interleave=1, order="K", return_output=True)
 
 
-@pytest.mark.parametrize("calls", [live_rows, windows])
+@pytest.mark.parametrize("calls", [live_rows, windows, short_rows])
 def test_layouts_compile_to_whole_vectors_without_local_memory_or_atomics(calls):
     for kernel in kernels_of(calls):
         ptx, log = compile_for(kernel, 90, ptx=True)

@@ -1,4 +1,4 @@
-"""What only large calls use, brought on by a tiny card: prefetching, interleaved bands and fitted pieces."""
+"""What only large calls use, brought on by a tiny card: prefetching, interleaved bands, windows and fitted pieces."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ from tests.support.backends import BACKENDS, Emulated
 from tests.support.cases import BF16, F32, F64, SILU, SUBJECTS, SWIGLU, column_slice, inputs, normal, parameter
 
 TINY_CARD = Target(busy_blocks=1, summing_blocks=8, processors=2, prefetch_bytes=1 << 12)
-PREFETCHES, INTERLEAVES = "has_ahead = true", "interleaves = true"
+PREFETCHES, INTERLEAVES, SHORT_ROWS = "has_ahead = true", "interleaves = true", "ShortRows<"
 
 
 @pytest.fixture(params=["emulated", pytest.param("cupy", marks=pytest.mark.gpu)])
@@ -45,7 +45,11 @@ def quantize(shape, format):
 EXPERTS = {"group_sizes": np.array([100, 0, 171]), "bias": normal((3, 134))}
 TRANSPOSED = {"x": normal((128, 1100), BF16).T}
 CALLS = {
-    "odd": (PREFETCHES, activation(SWIGLU, (131, 67), scale=F32)),
+    "odd": (PREFETCHES, activation(SWIGLU, (131, 131), scale=F32)),
+    "short rows": (SHORT_ROWS, activation(SWIGLU, (523, 17), options={"return_output": True}, scale=F32)),
+    "short rows, ups first": (SHORT_ROWS, activation(SWIGLU, (1029, 3), options={"gate_first": False})),
+    "short rows with a bias": (SHORT_ROWS, activation(SWIGLU, (603, 65), bias=BF16, scale=F32)),
+    "short separate rows": (SHORT_ROWS, activation(SWIGLU, (77, 127), separate=True, scale=F32)),
     "nine columns a thread": (PREFETCHES, activation(SWIGLU, (75, 257), scale=F32)),
     "separate": (PREFETCHES, activation(SWIGLU, (17, 641), separate=True, scale=F32)),
     "unary": (PREFETCHES, activation(SILU, (140, 72), scale=F32)),

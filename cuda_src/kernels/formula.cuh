@@ -7,6 +7,7 @@
 #pragma once
 #include "common/live_rows.cuh"
 #include "common/math.cuh"
+#include "common/short_rows.cuh"
 #include "common/transposed.cuh"
 #include "kernels/parameters.cuh"
 
@@ -163,8 +164,8 @@ template <class P, class Use> DEVICE void for_each_live_row(const P& p, const Ti
   block_barrier();  // the offsets' shared memory is free again
 }
 
-// Like Tile::for_each_row where some arrays are transposed: a window at a time, and P::turns rows of it for each thread.
-// `use` may store into `results`.
+// Like Tile::for_each_row where some arrays pass through shared memory: a window at a time, and P::turns rows of it for
+// each thread. `use` may store into `results`.
 template <class P, class Use, class... Results>
 DEVICE void for_each_window(const P& p, const Tile<P>& tile, Use use, const Results&... results) {
   using Index = typename P::Index;
@@ -192,7 +193,7 @@ DEVICE void for_each_window(const P& p, const Tile<P>& tile, Use use, const Resu
 template <class P> using BandInputsOf = decltype(band_inputs(*static_cast<P*>(nullptr), *static_cast<Tile<P>*>(nullptr)));
 
 // Calls use(row, its inputs, its band's inputs) for each of the thread's rows, by the rules of Tile::for_each_row.
-// `results` are the arrays that `use` stores rows into, and that may be transposed.
+// `results` are the arrays that `use` stores rows into, and that may pass through shared memory.
 template <class P, class Use, class... Results>
 DEVICE void for_each_input(const P& p, const Tile<P>& tile, Use use, const Results&... results) {
   using Index = typename P::Index;

@@ -85,7 +85,7 @@ class Tiling(NamedTuple):
     row_lanes: int = 1  # the lanes of a warp that share a row, where rows are reduced
     interleaved: int = 0  # bands that take turns down one span of rows, or 0 if each has a span to itself
     ahead: int = 0  # with each row, a thread has the L2 cache fetch the one this far on; or 0
-    window: int = 0  # the rows that a block takes through shared memory at a time, if an array is transposed
+    window: int = 0  # the rows that a block takes through shared memory at a time, or 0
 
     @property
     def tiles(self) -> int:

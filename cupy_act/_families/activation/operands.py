@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ..._core.arrays import VECTOR_BYTES, Shape, View, Views, ceil_div, dense_strides
 from ..._core.dtypes import math_dtype
 from ..._core.plan import Launch, Plan, Target
-from ..._cuda import fields, groups, tiling, transposing
+from ..._cuda import fields, groups, short_rows, tiling, transposing
 from ..._cuda.fields import ABSENT, C_TYPES, Field
 from ..._cuda.tiling import Bands, Columns, Tiling
 from ..._cuda.workspace import Workspace
@@ -52,6 +52,8 @@ class Operands:
         if may_flatten and len(by_row) == len(views):
             self._flatten()
         self.transposed = self._transposed(kept)
+        self.short_rows = self._short_rows()
+        self.has_windows = bool(self.transposed or self.short_rows)
         # Whether the kernel need not visit padding rows. Windows always do.
         writes_no_padding = bool(kept) and kept >= views.keys() & _RESULTS
         self.skips_padding = bool(self.counts and self.rows) and writes_no_padding and not self.transposed
@@ -83,6 +85,14 @@ class Operands:
         self.stretches &= not found
         return found
 
+    def _short_rows(self) -> list[View]:
+        """The arrays that go through shared memory for that reason: all or none. A small call gains nothing by it."""
+        if self.has_padding or self.is_per_expert or self.formula.interleave or "data" in self.views:
+            return []
+        wide, columns = [view for name, view in self.views.items() if name in _LIKE_X + _LIKE_Y], self.columns()
+        is_large = self.rough_rows * columns.threads >= 4 * tiling.BLOCK_THREADS * self.target.busy_blocks
+        return wide if is_large and not self.held_per_column and short_rows.are_short(columns, wide) else []
+
     def _flatten(self) -> None:
         """Dense rows that share nothing are one long row, which has no misaligned starts and only one tail."""
         is_dense = all(v.strides == (self.width * v.itemsize, v.itemsize) for v in self.views.values())
@@ -112,12 +122,16 @@ class Operands:
         return (first, second) if self.formula.gate_first else (second, first)
 
     def windowed(self, columns: Columns | None = None, *, sums_rows: bool = False) -> Tiling:
-        """For a call with transposed arrays."""
+        """For a call that `has_windows`."""
+        if self.short_rows:
+            return short_rows.windowed(self.columns(), self.short_rows)
         columns = columns or transposing.window_columns(self.width, self.columns().chunk)
         least_across = tiling.narrow(columns, 1, self.rows, self.target).across if sums_rows else 1
         return transposing.windowed(columns, self.transposed, least_across)
 
-    def _windows(self, tiles: Tiling) -> transposing.Windows:
+    def _windows(self, tiles: Tiling) -> transposing.Windows | short_rows.Windows:
+        if self.short_rows:
+            return short_rows.Windows(self.short_rows, tiles)
         band_starts = self.slab_rows or (self.given["x"].shape[-2] if self.is_per_expert else 0)
         is_cut_anywhere = self.is_per_expert and "group_sizes" in self.given
         return transposing.Windows(self.transposed, tiles, 1 if is_cut_anywhere else band_starts)
@@ -213,6 +227,8 @@ class Operands:
     def window_resident_threads(self, tiles: Tiling) -> int:
         """As many as leave each the registers for its share of the inputs' windows, which it loads all at once."""
         windows, values = self._windows(tiles), tiles.columns.per_thread * tiles.window // tiles.down
+        if isinstance(windows, short_rows.Windows):
+            return 1024 if "dy" in self.views else 1280
         accesses = [windows.access(view) for view in self.transposed if view.name in ("x", "up", "dy")]
         direct = len(self._reads) - len(accesses)
         registers = sum(values // min(n, 2) for n in accesses + [tiles.columns.chunk] * direct)

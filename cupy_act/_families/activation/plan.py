@@ -1,5 +1,7 @@
 """The CUDA plans of an activation's forward and backward call."""
 
+from typing import NamedTuple
+
 from ..._core.arrays import View, Views
 from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Plan, Target
@@ -11,12 +13,41 @@ from .formula import SAVED_DTYPE, Formula
 from .operands import Operands
 from .parameters import Parameter
 
-LIVE_RESIDENT = 1280  # threads on a multiprocessor, in a forward pass over the live rows
+# Threads on a multiprocessor:
+LIVE_RESIDENT = 1280  # in a forward pass over the live rows
+SHORT_ROWS_SUMMING_RESIDENT = 512  # in a backward pass that sums short rows down their columns
+ONE_WAVE_RESIDENT = 2048  # in a forward pass whose blocks may then all run at once
+ONE_WAVE_BLOCK_THREADS = tiling.BLOCK_THREADS
+
+
+class _Sums(NamedTuple):
+    """What a backward call adds up."""
+
+    each_row: bool  # for dscale
+    all_rows: bool  # for the dscale of a scale that they share
+    biases: bool
+    parameters: list[Parameter]
+    per_expert: bool  # whether any sum down the rows is
+    shared: bool  # and whether any is not
+
+    @classmethod
+    def of(cls, operands: Operands) -> "_Sums":
+        views = operands.given
+        all_rows = "drow_scale" in views and not views["drow_scale"].shape and len(views["x"].shape) > 1
+        learned = [parameter for parameter in operands.parameters.values() if parameter.gradient]
+        of_biases = [len(views[name].shape) == 2 for name in ("dbias", "dup_bias") if name in views]
+        per_expert = of_biases + [parameter.is_per_expert for parameter in learned]
+        each_row = "drow_scale" in views and not all_rows
+        return cls(each_row, all_rows, bool(of_biases), learned, any(per_expert), all_rows or not all(per_expert))
+
+    @property
+    def down(self) -> bool:
+        return self.per_expert or self.shared
 
 
 def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
     operands = Operands(formula, views, kept, target)
-    if operands.transposed:
+    if operands.has_windows:
         tiles = operands.windowed()
         resident = operands.window_resident_threads(tiles)
     elif operands.skips_padding:
@@ -40,7 +71,7 @@ def live_resident_threads(operands: Operands, columns: Columns) -> int:
 
 
 def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
-    """And the threads to keep resident."""
+    """The tiles, and how many threads a multiprocessor should hold."""
     columns, resident, rows, target = operands.columns(), 1536, operands.rough_rows, operands.target
     if rows * columns.threads < 16 * target.busy_blocks:
         columns = operands.columns(vectors=0)  # so little work that only the time of one thread counts
@@ -50,6 +81,9 @@ def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
     block_threads = (
         tiling.SMALL_BLOCK_THREADS if turns > 1 or columns.is_scattered or is_small else tiling.BLOCK_THREADS
     )
+    is_light = block_threads == tiling.BLOCK_THREADS and not (operands.biases or operands.parameters)
+    if is_light and rows * columns.threads < 2 * ONE_WAVE_RESIDENT * target.processors:  # `rows` may be twice too many
+        block_threads, resident = ONE_WAVE_BLOCK_THREADS, ONE_WAVE_RESIDENT
     return tiling.with_turns(tiling.independent(columns, block_threads), turns, rows, target), resident
 
 
@@ -58,28 +92,9 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         name: v._replace(dtype=SAVED_DTYPE) for name, v in views.items() if name in ("x", "up") and v.itemsize == 1
     }
     operands = Operands(formula, {**views, **codes}, kept, target)
-    dscale = views.get("drow_scale")
-    sums_all_rows = dscale is not None and not dscale.shape and len(views["x"].shape) > 1
-    sums_biases = "dbias" in views or "dup_bias" in views
-    learned = [parameter for parameter in operands.parameters.values() if parameter.gradient]
-    sums_down = sums_biases or sums_all_rows or bool(learned)
-    summed_per_expert = [len(views[name].shape) == 2 for name in ("dbias", "dup_bias") if name in views]
-    summed_per_expert += [parameter.is_per_expert for parameter in learned] + [False] * sums_all_rows
-    if operands.skips_padding and not any(summed_per_expert):
-        tiles = _backward_tiling(operands, sums_rows=dscale is not None)
-        tiles = tiling.narrow(tiles.columns, summing.SUMMING_LANES, operands.rows, target) if sums_down else tiles
-        resident = _resident_threads(formula, tiles._replace(height=2 * tiles.down), sums_biases, bool(learned))
-        tiles = operands.over_live_rows(tiles, resident)
-    elif sums_down:
-        tiles = _summing_tiling(operands, learned, sums_biases, sums_all_rows)
-    elif operands.transposed:
-        tiles = operands.windowed(sums_rows=dscale is not None)
-    else:
-        tiles = _backward_tiling(operands, sums_rows=dscale is not None)
-        is_narrow = tiles.columns.is_scattered and tiles.row_lanes >= tiles.across
-        turns = 4 if is_narrow and target.prefetch_bytes else _turns(operands, kept)  # a short row is little work
-        tiles = operands.prefetching(tiling.with_turns(tiles, turns, operands.rough_rows, target))
-    bands = operands.bands(tiles, sums_per_expert=sums_down and all(summed_per_expert))
+    sums = _Sums.of(operands)
+    tiles, resident = _backward_tiling(operands, sums, kept)
+    bands = operands.bands(tiles, sums_per_expert=sums.per_expert and not sums.shared)
 
     dx = [operands.views.get(name) for name in ("dx", "dup")]
     dbias = [_bias_sums(operands, name, bands) for name in ("dbias", "dup_bias")]
@@ -88,14 +103,11 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         "padding_dx": operands.pair(None if "dx" in kept else dx[0], None if "dup" in kept else dx[1], tiles),
         "y": operands.matrix("y", tiles),
         "dbias_of_band": operands.pair(dbias[0], dbias[1], tiles),
-        **_scale_sums(operands, tiles, bands, sums_all_rows, "drow_scale" in kept),
+        **_scale_sums(operands, tiles, bands, sums.all_rows, "drow_scale" in kept),
     }
     # Shared memory serves one sum after another.
-    summed_together = 1 + formula.gated if sums_biases else any(parameter.has_columns for parameter in learned)
-    values_per_thread = tiles.columns.per_thread * summed_together or (sums_down or dscale is not None)
-    resident = _resident_threads(formula, tiles, sums_biases, bool(learned))
-    if tiles.window and not sums_down:
-        resident = operands.window_resident_threads(tiles)
+    summed_together = 1 + formula.gated if sums.biases else any(p.has_columns for p in sums.parameters)
+    values_per_thread = tiles.columns.per_thread * summed_together or (sums.down or sums.each_row)
     launch = operands.launch(
         "activation_backward",
         tiles,
@@ -106,9 +118,9 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         resident=resident,
         partials=_parameter_sums(operands, tiles, bands),
     )
-    is_zeroed = operands.skips_padding and dscale is not None and "drow_scale" not in kept
+    is_zeroed = operands.skips_padding and sums.each_row and "drow_scale" not in kept
     finish = operands.workspace.add_up(target)
-    return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums_down or is_zeroed))
+    return operands.plan(launch, *finish, stretches=not (operands.workspace.sums or sums.down or is_zeroed))
 
 
 def _turns(operands: Operands, kept: frozenset[str]) -> int:
@@ -117,30 +129,47 @@ def _turns(operands: Operands, kept: frozenset[str]) -> int:
     return 4 if is_costly else 1
 
 
-def _resident_threads(formula: Formula, tiles: Tiling, sums_biases: bool, sums_parameters: bool) -> int:
+def _resident_threads(formula: Formula, columns: Columns, sums: _Sums, *, loops: bool) -> int:
     """As many as leave each thread the registers that it needs."""
-    if tiles.height == tiles.down and not (sums_biases or sums_parameters):
-        return 1024 if tiles.columns.is_scattered else 1280
-    return (768 if formula.gated else 1024) - 256 * (tiles.columns.is_scattered or sums_biases)
+    if not (loops or sums.biases or sums.parameters):
+        return 1024 if columns.is_scattered else 1280
+    return (768 if formula.gated else 1024) - 256 * (columns.is_scattered or sums.biases)
 
 
-def _backward_tiling(operands: Operands, *, sums_rows: bool) -> Tiling:
-    columns = operands.columns()
-    return tiling.reducing_rows(columns) if sums_rows else tiling.independent(columns)
-
-
-def _summing_tiling(operands: Operands, learned: list[Parameter], sums_biases: bool, sums_all_rows: bool) -> Tiling:
-    """For sums down the rows, of which each band leaves its part in the workspace."""
-    target = operands.target
-    if operands.transposed:
-        tiles = operands.windowed(sums_rows="drow_scale" in operands.views)
+def _backward_tiling(operands: Operands, sums: _Sums, kept: frozenset[str]) -> tuple[Tiling, int]:
+    """The tiles, and how many threads a multiprocessor should hold."""
+    formula, target, columns = operands.formula, operands.target, operands.columns()
+    if operands.has_windows:
+        tiles = operands.windowed(sums_rows=sums.each_row)
+        if not sums.down:
+            return tiles, operands.window_resident_threads(tiles)
+    elif sums.down:
+        tiles = tiling.narrow(columns, summing.SUMMING_LANES, operands.rows, target)
     else:
-        tiles = tiling.narrow(operands.columns(), summing.SUMMING_LANES, operands.rows, target)
-    band_values = operands.width * (1 + operands.formula.gated) * (sums_biases or sums_all_rows)
+        tiles = tiling.reducing_rows(columns) if sums.each_row else tiling.independent(columns)
+
+    if operands.skips_padding and not sums.per_expert:
+        resident = _resident_threads(formula, columns, sums, loops=True)
+        return operands.over_live_rows(tiles, resident), resident
+    if sums.down:
+        tiles = _in_summing_bands(operands, tiles, sums)
+    else:
+        is_narrow = columns.is_scattered and tiles.row_lanes >= tiles.across
+        turns = 4 if is_narrow and target.prefetch_bytes else _turns(operands, kept)  # a short row is little work
+        tiles = operands.prefetching(tiling.with_turns(tiles, turns, operands.rough_rows, target))
+    if operands.short_rows:
+        return tiles, SHORT_ROWS_SUMMING_RESIDENT
+    return tiles, _resident_threads(formula, tiles.columns, sums, loops=tiles.height > tiles.down)
+
+
+def _in_summing_bands(operands: Operands, tiles: Tiling, sums: _Sums) -> Tiling:
+    """For sums down the rows, of which each band leaves its part in the workspace."""
+    target, learned = operands.target, sums.parameters
+    band_values = operands.width * (1 + operands.formula.gated) * (sums.biases or sums.all_rows)
     band_values += sum(operands.width if parameter.has_columns else tiles.tiles for parameter in learned)
     if learned:
         # The grid should be whole waves. The target counts two blocks for each multiprocessor, but more may fit.
-        resident = _resident_threads(operands.formula, tiles, sums_biases, True)
+        resident = _resident_threads(operands.formula, tiles.columns, sums, loops=True)
         _, blocks = tiles.launch_bounds(operands.leaving_room_for_parameters(resident, tiles.columns))
         target = target._replace(summing_blocks=target.summing_blocks * blocks // 2)
     sizes = operands.rows, band_values * ITEMSIZE[operands.math], target

@@ -12,7 +12,8 @@ from ..activation.operands import Operands
 from ..activation.plan import live_resident_threads
 from .scaling import Scaling
 
-_MOST_HELD_TWICE = 32  # columns that a thread has registers for while it loads those of its next row
+SCATTERED_ROW_THREADS = MAX_THREADS  # at most, for a wide row that is read element by element
+_MOST_HELD_TWICE = 16 << 10  # bytes of gates that a block has registers for while it loads its next rows too
 
 
 def quantize(
@@ -35,7 +36,9 @@ def quantize(
     else:
         name, (tiles, resident) = "quantize_rows", _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
-    if operands.skips_padding and scaling.is_per_row and not sweeps and tiles.columns.per_thread <= _MOST_HELD_TWICE:
+    held = tiles.threads * tiles.columns.per_thread * max(views["x"].itemsize, 4 // tiles.columns.chunk)
+    can_loop = name == "quantize_blocks" or (held <= _MOST_HELD_TWICE and not sweeps)
+    if operands.skips_padding and scaling.is_per_row and can_loop:
         resident = live_resident_threads(operands, tiles.columns) if name == "quantize_blocks" else 512
         tiles = operands.over_live_rows(tiles, resident)
     elif not (sweeps or tiles.ahead):
@@ -80,7 +83,11 @@ def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
         per_thread, resident = ceil_div(vectors, MAX_THREADS), 1024
     elif vectors > 8 * 256 and _cache_holds_a_wave(operands):
         # A block fills its multiprocessor, so only a prefetch of the next wave's rows can overlap its waits.
-        return tiling.reducing_rows(operands.columns(4), MAX_THREADS)._replace(ahead=operands.target.processors), 1024
+        # Single elements take a register each, so then a thread gets few, and no second block takes registers.
+        is_scattered = operands.columns().is_scattered
+        columns = operands.columns(ceil_div(vectors, SCATTERED_ROW_THREADS) if is_scattered else 4)
+        tiles = tiling.reducing_rows(columns, MAX_THREADS)._replace(ahead=operands.target.processors)
+        return tiles, 512 if is_scattered else 1024
     elif vectors <= 4 * 256:
         per_thread, resident = min(ceil_div(vectors, 128), 4), 1536
     else:
