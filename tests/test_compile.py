@@ -75,6 +75,8 @@ def live_rows():
     ca.swiglu.backward(y, x, row_scale=zeros(4, 64), out=ca.Grads(x=x), **keep)
     out = ca.Quantized(zeros(4, 64, 256, dtype="u1"), zeros(4, 64, 2, dtype="f4"))
     ca.swiglu.quantize(x, format=ca.FP8(), out=out, **keep)
+    out = ca.Quantized(zeros(4, 64, 14336, dtype="u1"), zeros(4, 64, 1, dtype="f4"))
+    ca.identity.quantize(zeros(4, 64, 14336), format=ca.FP8(block="row"), out=out, **keep)
 
 
 def windows():
@@ -95,6 +97,7 @@ def other_layouts():
     x, sizes = zeros(640, 64), zeros(600, dtype="i8")
     ca.silu.backward(x, x, bias=zeros(600, 64), group_sizes=sizes, out=ca.Grads(x=zeros(640, 64)), padding="keep")
     ca.snake(x, alpha=zeros(600, 1), group_sizes=sizes, out=x, padding="keep")
+    ca.silu.quantize(zeros(256, 17001), format=ca.FP8(block="row"))
     x = zeros(3, 34, 7, dtype="f8").swapaxes(1, 2)
     ca.swiglu.backward(x[..., :17], x, row_counts=sizes[:3], interleave=1, order="K", return_output=True)
 

@@ -115,6 +115,21 @@ def test_wide_fp8_rows_prefetch_the_next_wave(backend, monkeypatch):
 
 
 @pytest.mark.kernel_path
+@pytest.mark.parametrize("keeps", [False, True])
+def test_wide_odd_fp8_rows_are_read_in_pieces(backend, monkeypatch, keeps):
+    monkeypatch.setattr("cupy_act._families.quantize.plan._FEW_ROWS", 0)
+    arrays, options, out = inputs(SWIGLU, (14, 17001), BF16, scale=F32), {}, None
+    if keeps:
+        out = fp8.quantize(backend, ca.swiglu, arrays | {"x": 0 * arrays["x"]}, fp8.ROW)
+        options = {"padding": "keep"}
+        arrays |= {"group_sizes": np.array([9, 0, 4]), "bias": normal((3, 34002))}
+    q = fp8.quantize(backend, ca.swiglu, arrays, fp8.ROW, out=out, **options)
+    fp8.assert_right(backend, q, SWIGLU, arrays, **options)
+    (kernel,) = kernels_of(lambda: ca.swiglu.quantize(arrays["x"].view(EmulatedArray), format=fp8.ROW), TINY_CARD)
+    assert "pieces = 4" in kernel.members
+
+
+@pytest.mark.kernel_path
 def test_fp8_rows_sweep_along_a_transposed_x(backend):
     arrays = {"x": normal((600, 70), BF16).T, "dy": normal((70, 300), BF16)}
     fp8.check(backend, SWIGLU, arrays, fp8.ROW)

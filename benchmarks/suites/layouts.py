@@ -51,9 +51,10 @@ def _case(bench: Bench, name: str, mine: Prepare | Contender, traffic: int, *tar
 class Buffer:
     """SwiGLU on expert slabs with `padding="keep"`."""
 
-    kind: str  # "fp8", "fwd" or "bwd", which may have a "/bias" that is shared or an "/expert_bias"
+    kind: str  # "fp8", "fp8/row", "fwd" or "bwd", which may have a "/bias" that is shared or an "/expert_bias"
     capacity: int
     live: str
+    width: int = SLAB_WIDTH // 2
 
     def counts(self, capacity: int) -> list[int]:
         if self.live == "skewed":
@@ -63,17 +64,18 @@ class Buffer:
     @property
     def traffic(self) -> int:
         per_column = {"fp8": 5 + 4 / 128, "fwd": 6, "bwd": 10}[self.kind[:3]]
-        return round(sum(self.counts(self.capacity)) * SLAB_WIDTH // 2 * per_column)
+        return round(sum(self.counts(self.capacity)) * self.width * per_column)
 
     def prepare(self, bench: Bench) -> Trial:
-        capacity, width = (50, 128) if bench.smoke else (self.capacity, SLAB_WIDTH // 2)
+        capacity, width = (50, 128) if bench.smoke else (self.capacity, self.width)
         counts = torch.tensor(self.counts(capacity), dtype=torch.int32, device=bench.device)
         x, keywords = bench.random("x", (SLABS, capacity, 2 * width), BF16), {"row_counts": counts, "padding": "keep"}
         arrays, y_shape = {"x": x}, (SLABS, capacity, width)
-        if self.kind == "fp8":
-            data, scale = x.new_zeros(y_shape, dtype=torch.uint8), x.new_zeros((*y_shape[:2], width // 128)).float()
+        block, blocks = ("row", 1) if self.kind == "fp8/row" else (128, width // 128)
+        if self.kind.startswith("fp8"):
+            data, scale = x.new_zeros(y_shape, dtype=torch.uint8), x.new_zeros((*y_shape[:2], blocks)).float()
             buffers = {"data": data, "scale": scale}
-            run = partial(ca.swiglu.quantize, x, format=ca.FP8(), out=ca.Quantized(data, scale), **keywords)
+            run = partial(ca.swiglu.quantize, x, format=ca.FP8(block=block), out=ca.Quantized(data, scale), **keywords)
         elif self.kind == "fwd":
             buffers = {"y": x.new_zeros(y_shape)}
             run = partial(ca.swiglu, x, out=buffers["y"], **keywords)
@@ -92,8 +94,8 @@ class Buffer:
             live = is_live.flatten().nonzero()[:, 0]
             rows = live[sample_rows(len(live), live.device)]
             given, got = ({name: a.flatten(0, 1)[rows] for name, a in some.items()} for some in (arrays, buffers))
-            if self.kind == "fp8":
-                fp8.Job((len(rows), width), "block128").check(given, got)
+            if self.kind.startswith("fp8"):
+                fp8.Job((len(rows), width), "row" if block == "row" else "block128").check(given, got)
             else:
                 Call("swiglu", (len(rows), width)).check(given, got)
             if isinstance(results, ca.Grads) and results.bias is not None:
@@ -110,6 +112,8 @@ def _buffers(bench: Bench) -> Iterator[Case]:
 
     for (capacity, live), peer in SERVING_PEERS.items():
         yield timed(Buffer("fp8", capacity, live), at_most(peer) if live == "skewed" else near(peer))
+    yield timed(Buffer("fp8/row", 512, "2%", width=14336))
+    yield timed(Buffer("fp8/row", 512, "100%", width=14336), STREAMS)
     for kind in ("fwd", "bwd", "bwd/bias", "bwd/expert_bias"):
         yield timed(Buffer(kind, 4096, "2%"))
         yield from (timed(Buffer(kind, 4096, live), STREAMS) for live in ("skewed", "100%"))

@@ -144,7 +144,7 @@ def cases(bench: Bench) -> Iterator[Case]:
         return timed(name, mine, rival, traffic, *share, times_fastest_peer(1.05))
 
     for point in points():
-        streams = point.dtype.itemsize <= 4 and point.view != "transposed"
+        streams = point.dtype.itemsize <= 4
         yield beside_compile(point.name, ours(bench, point), _torch_compile(bench, point), point.traffic, streams)
     for job in (fp8.Job(shape, kind) for kind, shapes in FP8_JOBS.items() for shape in shapes):
         yield beside_compile(f"fp8/{job.name}", fp8.ours(bench, job), fp8.torch_compile(bench, job), job.traffic)

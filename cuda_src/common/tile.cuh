@@ -3,8 +3,8 @@
 #pragma once
 #include "common/bands.cuh"
 
-// P gives Index, chunk, chunks, strip, ragged, rows, width, tiles, bands and ahead. `strip` adjacent threads share
-// strip * chunks * chunk adjacent columns.
+// P gives Index, chunk, chunks, strip, ragged, stack, rows, width, tiles, bands and ahead. `strip` adjacent threads share
+// strip * chunks * chunk adjacent columns. Consecutive blocks go down `stack` bands, and then on to the next tile.
 template <class P> struct Tile {
   using Index = typename P::Index;
   using Columns = Lane<Index, P::chunk, P::chunks, P::strip * P::chunk, P::ragged>;
@@ -16,8 +16,9 @@ template <class P> struct Tile {
   Columns lane;
 
   DEVICE explicit Tile(const P& p) {
-    band_number = p.tiles.divide(Index(blockIdx.x));
-    number = Index(blockIdx.x) - band_number * Index(p.tiles.value);
+    Index stack = Index(blockIdx.x / P::stack), row_of_stacks = p.tiles.divide(stack);
+    band_number = row_of_stacks * P::stack + Index(blockIdx.x % P::stack);
+    number = stack - row_of_stacks * Index(p.tiles.value);
     thread = number * Index(blockDim.x) + Index(threadIdx.x);
     band = p.bands.find(band_number, Index(p.rows));
     step = Index(blockDim.y);

@@ -76,10 +76,15 @@ struct Transposed {
   template <class Shape, class Index, class Map, class Move>
   DEVICE void visit(const Window<Shape, Index>& window, const Map& map, int lower, Move move) const {
     auto stride = values.column_stride();
-    auto address = [&](int n) {
+    auto start = [&](int n) {
       char* row = values.start(window.outer.split(window.top + lower + line(n)));
-      if constexpr (same<Map, SameColumn>) return stepped(stepped(row, window.left + column(0), stride), columns_on(n), stride);
-      else return stepped(row, map(window.left + column(n)), stride);
+      return same<Map, SameColumn> ? stepped(row, window.left + column(0), stride) : row;
+    };
+    char* first = start(0);  // outside the tests below, or each access would compute it again
+    auto address = [&](int n) {
+      char* from = n * Threads % per_column ? start(n) : first;
+      if constexpr (same<Map, SameColumn>) return stepped(from, columns_on(n), stride);
+      else return stepped(from, map(window.left + column(n)), stride);
     };
     Index rows = window.end - window.top - lower, columns = window.width - window.left;
     if (moves > 4 && rows >= Height && columns >= Width) {  // many small accesses are spared a test each

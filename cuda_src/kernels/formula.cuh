@@ -164,6 +164,18 @@ template <class P, class Use> DEVICE void for_each_live_row(const P& p, const Ti
   block_barrier();  // the offsets' shared memory is free again
 }
 
+// For rows too wide to hold two of. Calls use(tile) for each live row that falls to the block, as a band of that row.
+template <class P, class Use> DEVICE void for_each_live_band(const P& p, Tile<P> tile, Use use) {
+  using Index = typename P::Index;
+  Cursor<Index> cursor = {};
+  KEEP_ROLLED for (Index rank = tile.band_number; rank < p.bands.template total<Index>(); rank += tile.step) {
+    Index row = p.bands.row_of(rank, cursor);
+    tile.band = {row, row + 1, row + 1, cursor.group};
+    use(tile);
+    block_barrier();  // the row's reduction has left shared memory
+  }
+}
+
 // Like Tile::for_each_row where some arrays pass through shared memory: a window at a time, and P::turns rows of it for
 // each thread. `use` may store into `results`.
 template <class P, class Use, class... Results>
@@ -197,7 +209,7 @@ template <class P> using BandInputsOf = decltype(band_inputs(*static_cast<P*>(nu
 template <class P, class Use, class... Results>
 DEVICE void for_each_input(const P& p, const Tile<P>& tile, Use use, const Results&... results) {
   using Index = typename P::Index;
-  if constexpr (follows_live_rows<decltype(P::bands)>) {
+  if constexpr (follows_live_rows<decltype(P::bands)> && P::loops) {
     for_each_live_row(p, tile, use);
   } else if constexpr (P::window > 0) {
     for_each_window(p, tile, use, results...);

@@ -12,23 +12,56 @@ template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use u
   tile.lane.first = first;
 }
 
-template <class P> DEVICE void quantize_rows(const P& p) {
+// An element that is loaded alone takes a whole register until it is used. So a wide row of such elements is loaded in
+// P::pieces pieces, and only the results are kept. That leaves room for a second block, which works while this one waits.
+template <class P, class Store> DEVICE void quantize_in_pieces(const P& p, const Tile<P>& tile, Store store) {
+  using Index = typename P::Index;
+  Index row = tile.band.begin;  // the block has only this one
+  if (row >= tile.band.end) return;
+  auto piece_at = [&](int n) {
+    Tile<P> piece = tile;
+    piece.lane.first += n * Index(blockDim.x) * Tile<P>::size;
+    // Only the last piece meets the row's end. A width that says so lets the compiler drop the others' tests.
+    if (n + 1 < P::pieces) piece.lane.width = piece.lane.first + 2 * warp_size * Tile<P>::size;
+    return piece;
+  };
+  typename P::Math y[P::pieces][Tile<P>::size] = {};
+  RowInputs<P> in;
+  u32 amax = 0;
+  UNROLL for (int n = 0; n < P::pieces; ++n) {
+    Tile<P> piece = piece_at(n);
+    in = RowInputs<P>(p, piece, row);
+    if (in.is_live) compute_row(p, piece, in, band_inputs(p, piece), y[n]);
+    amax = greater(amax, amax_of(piece.lane, y[n]));
+  }
+  Scale scale = scale_of(p, reduce_row<P>(amax, Larger()));
+  UNROLL for (int n = 0; n < P::pieces; ++n) store(piece_at(n).lane, row, in, y[n], scale);
+}
+
+template <class P> DEVICE void quantize_band(const P& p, Tile<P> tile) {
   using Index = typename P::Index;
   using Math = typename P::Math;
-  Tile<P> tile(p);
-  auto store = [&](Index row, const RowInputs<P>& in, const Math* y, Scale scale) {
+  auto store = [&](const typename Tile<P>::Columns& lane, Index row, const RowInputs<P>& in, const Math* y, Scale scale) {
     if (row >= tile.band.end) return;
-    if (in.is_live || !P::keep_data) store_data(p, tile.lane, in, y, scale);
-    if (tile.lane.first == 0 && (in.is_live || !P::keep_scale)) p.scales.store(in.where, row, Index(0), scale.value);
+    if (in.is_live || !P::keep_data) store_data(p, lane, in, y, scale);
+    if (lane.first == 0 && (in.is_live || !P::keep_scale)) p.scales.store(in.where, row, Index(0), scale.value);
   };
-  if constexpr (P::sweeps) {
+  if constexpr (P::pieces > 1) {
+    quantize_in_pieces(p, tile, store);
+  } else if constexpr (P::sweeps) {
     u32 amax = 0;
     sweep(p, tile, [&](Index, const RowInputs<P>&, const Math* y) { amax = greater(amax, amax_of(tile.lane, y)); });
     Scale scale = scale_of(p, reduce_row<P>(amax, Larger()));
-    sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(row, in, y, scale); });
+    sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(tile.lane, row, in, y, scale); });
   } else {
     for_each_result(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) {
-      store(row, in, y, scale_of(p, reduce_row<P>(amax_of(tile.lane, y), Larger())));
+      store(tile.lane, row, in, y, scale_of(p, reduce_row<P>(amax_of(tile.lane, y), Larger())));
     });
   }
+}
+
+template <class P> DEVICE void quantize_rows(const P& p) {
+  if constexpr (follows_live_rows<decltype(P::bands)> && !P::loops)
+    for_each_live_band(p, Tile<P>(p), [&](const Tile<P>& tile) { quantize_band(p, tile); });
+  else quantize_band(p, Tile<P>(p));
 }

@@ -5,9 +5,13 @@
 #include "kernels/formula.cuh"
 
 template <class L, class Math> DEVICE u32 amax_of(const L& lane, const Math* y) {
+  constexpr int run = L::ragged ? 1 : L::chunk;  // of columns that lie in the row together or not at all
   float amax = 0;
-  UNROLL for (int i = 0; i < L::size; ++i)
-    if (lane.has(i)) amax = nan_max(amax, magnitude(float(y[i])));
+  UNROLL for (int i = 0; i < L::size; i += run) {
+    float with_run = amax;
+    UNROLL for (int j = i; j < i + run; ++j) with_run = nan_max(with_run, magnitude(float(y[j])));
+    if (lane.has(i)) amax = with_run;
+  }
   return size_bits(amax);
 }
 

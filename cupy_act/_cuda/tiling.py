@@ -86,6 +86,7 @@ class Tiling(NamedTuple):
     interleaved: int = 0  # bands that take turns down one span of rows, or 0 if each has a span to itself
     ahead: int = 0  # with each row, a thread has the L2 cache fetch the one this far on; or 0
     window: int = 0  # the rows that a block takes through shared memory at a time, or 0
+    stack: int = 1  # consecutive blocks take one tile of this many plain bands
 
     @property
     def tiles(self) -> int:
@@ -96,7 +97,7 @@ class Tiling(NamedTuple):
         return self.across * self.down
 
     def bands(self, rows: int) -> int:
-        together = max(self.interleaved, 1)
+        together = max(self.interleaved, self.stack)
         return ceil_div(rows, self.height * together) * together
 
     def launch_bounds(self, resident: int) -> tuple[int, int]:
@@ -113,6 +114,7 @@ class Tiling(NamedTuple):
             "ragged": columns.width % columns.chunk != 0,
             "loops": self.height > self.down,
             "interleaves": self.interleaved > 0,
+            "stack": self.stack,
             "row_lanes": self.row_lanes,
             "row_spans_warps": self.row_lanes == WARP < self.across,
         }
@@ -136,6 +138,8 @@ def even_bands(height: int, live_rows: Field = fields.ABSENT) -> Bands:
 
 def plain_bands(tiles: Tiling) -> Bands:
     """For rows that are all live, and all of one expert."""
+    if tiles.stack > 1:
+        return even_bands(tiles.height)._replace(count=tiles.bands)
     if not tiles.interleaved:
         return even_bands(tiles.height)
     members = fields.integer(tiles.height), fields.divisor(tiles.interleaved)

@@ -9,6 +9,7 @@ from .tiling import BLOCK_THREADS, ROW_SUM_BYTES, WARP, Columns, Tiling, merge_o
 
 WINDOW_ROWS = 64  # 128 adjacent bytes of 16-bit values, either way
 WINDOW_COLUMNS = 64
+STACKED_WINDOWS = 8  # below one another, whose blocks start together
 _WINDOW_BYTES = (48 << 10) - ROW_SUM_BYTES  # for all arrays' windows: what a block gets without asking
 _MOST_VALUES, _MOST_TURNS = 32, 8  # of a window, for one thread
 
@@ -67,6 +68,14 @@ def windowed(columns: Columns, views: Sequence[View], least_across: int = 1) -> 
     while tiles.window > down and sum(_bytes(view, tiles) for view in views) > _WINDOW_BYTES:
         tiles = tiles._replace(height=tiles.window // 2, window=tiles.window // 2)
     return tiles
+
+
+def stacked(tiles: Tiling, rows: int) -> Tiling:
+    """A window meets few adjacent bytes of a transposed array. Memory is faster if the next ones are wanted at once."""
+    bands, stack = tiles.bands(rows), STACKED_WINDOWS if tiles.tiles > 1 else 1
+    while round_up(bands, stack) * 8 > bands * 9:  # the last stack's spare blocks must be few
+        stack //= 2
+    return tiles._replace(stack=stack)
 
 
 def _skew(view: View, tiles: Tiling) -> int:

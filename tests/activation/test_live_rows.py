@@ -8,6 +8,7 @@ from cupy_act._core.arrays import Spec, View
 from cupy_act._core.family import family_of
 from cupy_act._core.plan import Target
 from cupy_act._ops import recipe
+from cupy_act._ops.fp8 import scaling_of
 from tests.emulator import emulating
 from tests.fp8 import checks as fp8
 from tests.support import checks
@@ -96,21 +97,38 @@ def test_a_parameter_per_expert_beside_a_shared_one(backend):
     check_keeping(backend, snake, arrays, "row_counts", np.array([50, 0, 13]), ("x", "y"))
 
 
+FP8_CASES = {
+    "column_major": (fp8.COLUMN_MAJOR, "row_counts", (5, 30, 384), {}),
+    "swizzled": (fp8.SWIZZLED, "group_sizes", (128, 128), {}),
+    "swizzled with a filler": (fp8.SWIZZLED, "group_sizes", (70, 96), {}),
+    "row": (fp8.ROW, "row_counts", (5, 30, 384), {}),
+    "wide row": (fp8.ROW, "row_counts", (3, 4, 8200), {"bias": normal((3, 16400))}),
+}
+
+
 @pytest.mark.kernel_path
-@fp8.on_formats("column_major", "row")
-def test_fp8(backend, format):
-    arrays = inputs(SWIGLU, (5, 30, 384), BF16, scale=F32)
-    for counts in counts_for("row_counts", 5, 30):
-        out = fp8.quantize(
-            backend, ca.swiglu, arrays | {"x": arrays["x"][::-1].copy(), "row_counts": 0 * counts + 30}, format
-        )
-        before = [array.copy() for array in fp8.download(backend, out)[:2]]
-        fp8.quantize(backend, ca.swiglu, arrays | {"row_counts": counts}, format, padding="keep", out=out)
-        checked = arrays | {"row_counts": sound("row_counts", counts, (5, 30, 384))}
+@pytest.mark.parametrize("case", FP8_CASES)
+def test_fp8(backend, case):
+    format, name, shape, extra = FP8_CASES[case]
+    arrays = inputs(SWIGLU, shape, BF16, scale=F32) | extra
+    all_counts = counts_for(name, shape[0] if name == "row_counts" else 2, shape[-2])
+    for counts in all_counts:
+        out = fp8.quantize(backend, ca.swiglu, arrays | {"x": arrays["x"][::-1].copy(), name: all_counts[2]}, format)
+        old_data, old_scale = (array.copy() for array in fp8.download(backend, out)[:2])
+        fp8.quantize(backend, ca.swiglu, arrays | {name: counts}, format, padding="keep", out=out)
+        checked = arrays | {name: sound(name, counts, shape)}
         fp8.assert_right(backend, out, SWIGLU, checked, padding="keep")
-        is_padding = ~fp8.live_rows(checked).reshape(5, 30)
-        for old, new in zip(before, fp8.download(backend, out), strict=False):
-            assert old[is_padding].tobytes() == new[is_padding].tobytes()
+        data, scale, _ = fp8.download(backend, out)
+        if format == fp8.SWIZZLED:
+            old_scale, scale = (unswizzled(flat, shape[0], shape[1] // 32) for flat in (old_scale, scale))
+        is_padding = ~fp8.live_rows(checked).reshape(shape[:-1])
+        assert old_data[is_padding].tobytes() == data[is_padding].tobytes()
+        assert old_scale[is_padding].tobytes() == scale[is_padding].tobytes()
+
+
+def unswizzled(flat, rows, blocks):
+    """For at most one tile."""
+    return flat.reshape(32, 4, 4).swapaxes(0, 1).reshape(128, 4)[:rows, :blocks]
 
 
 @pytest.mark.kernel_path
@@ -121,13 +139,14 @@ def test_a_shared_bias_over_many_short_slabs(backend):
         checks.assert_results(results, SWIGLU.expected(arrays | {"row_counts": np.clip(counts, 0, 3)}), arrays)
 
 
-def plan_of(kind, x, keeps=True, **shapes):
+def plan_of(kind, x, keeps=True, format=fp8.BLOCKS, **shapes):
     options = {"padding": "keep"} if keeps else {}
     if kind == "backward":
         call = recipe.backward_call(ca.swiglu._text, wrt=None, return_output=False, **options)
         shapes["dy"] = (*x[:-1], x[-1] // 2)
     elif kind == "quantize":
-        call = recipe.quantize_call(ca.swiglu._text, **options, **{"format.code": "float8_e4m3fn", "format.block": 128})
+        options |= {f"format.{key}": value for key, value in scaling_of("swiglu", format).items()}
+        call = recipe.quantize_call(ca.swiglu._text, **options)
     else:
         call = recipe.forward_call(ca.swiglu._text, **options)
     family = family_of(call)
@@ -147,6 +166,14 @@ def test_one_launch_that_does_not_grow_with_the_capacity(kind):
     assert slabs[0] == slabs[1] == groups[0] == groups[1]
     (blocks,) = slabs[0]
     assert blocks % H100.processors == 0 < blocks <= 16 * H100.processors
+
+
+@pytest.mark.parametrize(
+    ("format", "width"), [(fp8.SWIZZLED, 2048), *((fp8.ROW, width) for width in (768, 14336, 17001, 65536))], ids=str
+)
+def test_nor_does_that_of_other_formats(format, width):
+    small, large = (plan_of("quantize", (n, 2 * width), format=format, group_sizes=(32,)) for n in (1 << 14, 1 << 20))
+    assert grids(small) == grids(large)
 
 
 @pytest.mark.parametrize("keeps", [False, True])

@@ -43,6 +43,7 @@ SIZES = np.array([33, 0, 70, 5])
 WINDOWS = {
     "whole vectors": (SWIGLU, stored(inputs(SWIGLU, (136, 72), BF16, scale=F32), T, "x"), {}),
     "odd sizes": (SWIGLU, stored(inputs(SWIGLU, (67, 131), BF16, scale=F32, mask=bool), T), {}),
+    "stacked, with a spare band": (SWIGLU, stored(inputs(SWIGLU, (936, 72), BF16, scale=F32), T, "x"), {}),
     "in and out": (SWIGLU, stored(inputs(SWIGLU, (520, 70), BF16, bias=F32, scale=F32), T), {"order": "K"}),
     "interleaved": (SWIGLU, stored(inputs(SWIGLU, (40, 24), F32), T, "x"), {"interleave": 1}),
     "channels last": (SILU, stored(inputs(SILU, (2, 72, 4, 6), BF16), CHANNELS_LAST, "x"), {}),

@@ -121,13 +121,14 @@ class Operands:
         first, second = packed, packed.from_column(self.formula.interleave or self.width)
         return (first, second) if self.formula.gate_first else (second, first)
 
-    def windowed(self, columns: Columns | None = None, *, sums_rows: bool = False) -> Tiling:
+    def windowed(self, columns: Columns | None = None, *, sums_rows: bool = False, sums_down: bool = False) -> Tiling:
         """For a call that `has_windows`."""
         if self.short_rows:
             return short_rows.windowed(self.columns(), self.short_rows)
         columns = columns or transposing.window_columns(self.width, self.columns().chunk)
         least_across = tiling.narrow(columns, 1, self.rows, self.target).across if sums_rows else 1
-        return transposing.windowed(columns, self.transposed, least_across)
+        tiles = transposing.windowed(columns, self.transposed, least_across)
+        return transposing.stacked(tiles, self.rows) if self.has_plain_bands and not sums_down else tiles
 
     def _windows(self, tiles: Tiling) -> transposing.Windows | short_rows.Windows:
         if self.short_rows:
@@ -176,12 +177,12 @@ class Operands:
     def has_plain_bands(self) -> bool:
         return not self.is_per_expert and self.given.keys().isdisjoint(("group_sizes", "row_counts"))
 
-    def over_live_rows(self, tiles: Tiling, resident: int) -> Tiling:
-        """For `skips_padding`: a grid that fills the card once, whatever the buffer's capacity."""
+    def over_live_rows(self, tiles: Tiling, resident: int, waves: int = 0) -> Tiling:
+        """For `skips_padding`: a grid that fills the card a fixed number of times, whatever the buffer's capacity."""
         target, resident = self.target, self.leaving_room_for_parameters(resident, tiles.columns)
         _, blocks = tiles.launch_bounds(resident // 2 if self.math == "float64" else resident)
         processors = target.processors or ceil_div(target.summing_blocks, 2)  # JAX has no `out`, and never gets here
-        tiles = tiling.resident_bands(tiles, LIVE_WAVES * processors * blocks, self.rough_rows)
+        tiles = tiling.resident_bands(tiles, (waves or LIVE_WAVES) * processors * blocks, self.rough_rows)
         in_flight = resident * tiles.columns.chunk * sum(view.itemsize for view in self._reads)
         if target.prefetch_bytes and in_flight < LIVE_BYTES_IN_FLIGHT and "row_mask" not in self.given:
             return tiles._replace(ahead=tiles.interleaved * tiles.down)

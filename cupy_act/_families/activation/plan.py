@@ -140,7 +140,7 @@ def _backward_tiling(operands: Operands, sums: _Sums, kept: frozenset[str]) -> t
     """The tiles, and how many threads a multiprocessor should hold."""
     formula, target, columns = operands.formula, operands.target, operands.columns()
     if operands.has_windows:
-        tiles = operands.windowed(sums_rows=sums.each_row)
+        tiles = operands.windowed(sums_rows=sums.each_row, sums_down=sums.down)
         if not sums.down:
             return tiles, operands.window_resident_threads(tiles)
     elif sums.down:

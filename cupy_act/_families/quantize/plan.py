@@ -12,7 +12,15 @@ from ..activation.operands import Operands
 from ..activation.plan import live_resident_threads
 from .scaling import Scaling
 
-SCATTERED_ROW_THREADS = MAX_THREADS  # at most, for a wide row that is read element by element
+# A wide row that is read element by element: each thread takes its columns in pieces.
+PIECES, PIECE_COLUMNS = 4, 9
+PIECES_RESIDENT = 1024  # threads on a multiprocessor, at most
+LEAST_WIDTH_IN_PIECES = 16385
+# Blocks of 128 columns over the live rows. More columns for a thread thin out the cost of finding each row.
+LIVE_BLOCK_COLUMNS, LIVE_BLOCK_RESIDENT = 16, 768
+LIVE_ROW_RESIDENT = 512  # with a scale for each live row
+WIDE_ROW_WAVES = 6  # over wide live rows: one to three times as many blocks as planned for may fit, all in whole waves
+_FEW_ROWS = 256  # below this, a block has a multiprocessor to itself, and so takes many threads
 _MOST_HELD_TWICE = 16 << 10  # bytes of gates that a block has registers for while it loads its next rows too
 
 
@@ -26,34 +34,36 @@ def quantize(
     if scaling.block == "tensor":
         return _tensor_plan(operands, scaling, quant_scale, views)
 
+    name, pieces = "quantize_rows", 1
     if isinstance(scaling.block, int):
-        name, resident = "quantize_blocks", 2048
-        columns = _block_columns(operands, scaling.block)
-        tiles = tiling.reducing_rows(columns, tiling.BLOCK_THREADS)
-        if operands.transposed:
-            tiles = operands.windowed(columns)
-            resident = operands.window_resident_threads(tiles)
+        # Swizzled scales have a filler, unless they are whole tiles. Every row takes part in zeroing it.
+        name, has_filler = (
+            "quantize_blocks",
+            math.prod(views["scale"].shape) != operands.rows * scaling.blocks(operands.width),
+        )
+        follows_live_rows = operands.skips_padding and "scale" in kept and not has_filler
+        tiles, resident = _block_tiling(operands, scaling.block, follows_live_rows)
+    elif _is_read_in_pieces(operands):
+        pieces, (tiles, resident) = PIECES, _piece_tiling(operands)
     else:
-        name, (tiles, resident) = "quantize_rows", _row_tiling(operands)
+        tiles, resident = _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
-    held = tiles.threads * tiles.columns.per_thread * max(views["x"].itemsize, 4 // tiles.columns.chunk)
-    can_loop = name == "quantize_blocks" or (held <= _MOST_HELD_TWICE and not sweeps)
-    if operands.skips_padding and scaling.is_per_row and can_loop:
-        resident = live_resident_threads(operands, tiles.columns) if name == "quantize_blocks" else 512
-        tiles = operands.over_live_rows(tiles, resident)
-    elif not (sweeps or tiles.ahead):
+    if name == "quantize_rows" and operands.skips_padding:
+        tiles, resident = _over_live_rows(operands, tiles, resident, sweeps)
+    elif name == "quantize_rows" and not (sweeps or tiles.ahead):
         tiles = operands.prefetching(tiles)
     members = {
         "data": fields.matrix(operands.views["data"], tiles.columns.chunk),
         "scales": _scales(scaling, operands.views.get("scale", views["scale"]), operands.width),
         "amax_floor": fields.real(scaling.amax_floor, "float32"),
     }
+    keeps = {"keep_data": "data" in kept, "keep_scale": "scale" in kept}
     launch = operands.launch(
         name,
         tiles,
         operands.bands(tiles),
         members,
-        {"pow2": scaling.pow2, "keep_data": "data" in kept, "keep_scale": "scale" in kept, "sweeps": sweeps},
+        {"pow2": scaling.pow2, "sweeps": sweeps, "pieces": pieces, **keeps},
         types={"Code": C_TYPES[scaling.code]},
         shared_bytes=4 * tiling.WARP * (name == "quantize_rows"),
         resident=resident,
@@ -61,11 +71,37 @@ def quantize(
     return operands.plan(launch, stretches=scaling.scale_layout == "row_major")
 
 
-def _block_columns(operands: Operands, block: int) -> Columns:
+def _block_columns(operands: Operands, block: int, per_thread: int) -> Columns:
     """Each block is one strip."""
-    chunk, per_thread = operands.columns().chunk, 8 if operands.formula.gated else 16
-    strip = block // per_thread
+    chunk, strip = operands.columns().chunk, block // per_thread
     return Columns(operands.width, chunk, per_thread // chunk, strip, max(ceil_div(operands.width, block), 1) * strip)
+
+
+def _block_tiling(operands: Operands, block: int, follows_live_rows: bool) -> tuple[Tiling, int]:
+    """The tiles, and how many threads a multiprocessor should hold."""
+    columns = _block_columns(operands, block, 8 if operands.formula.gated else 16)
+    if operands.transposed:
+        tiles = operands.windowed(columns)
+        return tiles, operands.window_resident_threads(tiles)
+    if not follows_live_rows:
+        return operands.prefetching(tiling.reducing_rows(columns, tiling.BLOCK_THREADS)), 2048
+    resident = live_resident_threads(operands, columns)
+    if block == 128 and columns.per_thread == columns.chunk and not (operands.biases or operands.parameters):
+        columns, resident = _block_columns(operands, block, LIVE_BLOCK_COLUMNS), LIVE_BLOCK_RESIDENT
+    return operands.over_live_rows(tiling.reducing_rows(columns, tiling.BLOCK_THREADS), resident), resident
+
+
+def _is_read_in_pieces(operands: Operands) -> bool:
+    fits = LEAST_WIDTH_IN_PIECES <= operands.width <= MAX_THREADS * PIECES * PIECE_COLUMNS
+    return fits and operands.columns().is_scattered and operands.rough_rows >= _FEW_ROWS and not operands.transposed
+
+
+def _piece_tiling(operands: Operands) -> tuple[Tiling, int]:
+    """So few threads that all pieces but the last lie within the row."""
+    threads = ceil_div(operands.width, PIECES * PIECE_COLUMNS * tiling.WARP) * tiling.WARP
+    tiles = tiling.reducing_rows(Columns(operands.width, 1, PIECE_COLUMNS, tiling.WARP, threads), MAX_THREADS)
+    blocks = max(PIECES_RESIDENT // threads, 1)
+    return operands.prefetching(tiles), blocks * threads
 
 
 def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
@@ -79,20 +115,24 @@ def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
         return Tiling(columns, lanes, down, down, lanes, window=down), 512
     if vectors > 8 * 512:  # more than a block's registers hold
         return tiling.reducing_rows(operands.columns()._replace(threads=MAX_THREADS), MAX_THREADS), 1024
-    if operands.rough_rows < 256:
+    if operands.rough_rows < _FEW_ROWS:
         per_thread, resident = ceil_div(vectors, MAX_THREADS), 1024
     elif vectors > 8 * 256 and _cache_holds_a_wave(operands):
         # A block fills its multiprocessor, so only a prefetch of the next wave's rows can overlap its waits.
-        # Single elements take a register each, so then a thread gets few, and no second block takes registers.
-        is_scattered = operands.columns().is_scattered
-        columns = operands.columns(ceil_div(vectors, SCATTERED_ROW_THREADS) if is_scattered else 4)
-        tiles = tiling.reducing_rows(columns, MAX_THREADS)._replace(ahead=operands.target.processors)
-        return tiles, 512 if is_scattered else 1024
+        return tiling.reducing_rows(operands.columns(4), MAX_THREADS)._replace(ahead=operands.target.processors), 1024
     elif vectors <= 4 * 256:
         per_thread, resident = min(ceil_div(vectors, 128), 4), 1536
     else:
         per_thread, resident = min(ceil_div(vectors, 256), 8), 512
     return tiling.reducing_rows(operands.columns(per_thread), MAX_THREADS), resident
+
+
+def _over_live_rows(operands: Operands, tiles: Tiling, resident: int, sweeps: bool) -> tuple[Tiling, int]:
+    """A block loads its next rows while it works, if it has the registers. Else it takes one row after another."""
+    per_column = max(operands.views["x"].itemsize, 4 // tiles.columns.chunk)
+    if tiles.down > 1 or (not sweeps and tiles.threads * tiles.columns.per_thread * per_column <= _MOST_HELD_TWICE):
+        return operands.over_live_rows(tiles, LIVE_ROW_RESIDENT), LIVE_ROW_RESIDENT
+    return operands.over_live_rows(tiles, resident, WIDE_ROW_WAVES)._replace(height=1, ahead=0), resident
 
 
 def _cache_holds_a_wave(operands: Operands) -> bool:
