@@ -115,18 +115,23 @@ def test_wide_fp8_rows_prefetch_the_next_wave(backend, monkeypatch):
 
 
 @pytest.mark.kernel_path
-@pytest.mark.parametrize("keeps", [False, True])
-def test_wide_odd_fp8_rows_are_read_in_pieces(backend, monkeypatch, keeps):
+@pytest.mark.parametrize(("width", "keeps"), [(17001, False), (4099, True), (8200, True)])
+def test_wide_fp8_rows_are_read_in_pieces(backend, monkeypatch, width, keeps):
     monkeypatch.setattr("cupy_act._families.quantize.plan._FEW_ROWS", 0)
-    arrays, options, out = inputs(SWIGLU, (14, 17001), BF16, scale=F32), {}, None
-    if keeps:
-        out = fp8.quantize(backend, ca.swiglu, arrays | {"x": 0 * arrays["x"]}, fp8.ROW)
+    arrays, options = inputs(SWIGLU, (30 if keeps else 7, width), BF16, scale=F32), {}
+    if keeps:  # more live rows than blocks
+        arrays |= {"group_sizes": np.array([25, 0, 4]), "bias": normal((3, 2 * width))}
         options = {"padding": "keep"}
-        arrays |= {"group_sizes": np.array([9, 0, 4]), "bias": normal((3, 34002))}
-    q = fp8.quantize(backend, ca.swiglu, arrays, fp8.ROW, out=out, **options)
-    fp8.assert_right(backend, q, SWIGLU, arrays, **options)
-    (kernel,) = kernels_of(lambda: ca.swiglu.quantize(arrays["x"].view(EmulatedArray), format=fp8.ROW), TINY_CARD)
-    assert "pieces = 4" in kernel.members
+        monkeypatch.setattr("cupy_act._families.quantize.plan.WIDE_ROW_WAVES", 1)
+
+    def quantize(backend):
+        data, scale = np.zeros(arrays["dy"].shape, fp8.CODES["e4m3"]), np.zeros((len(arrays["x"]), 1), F32)
+        out = ca.Quantized(fp8.put_codes(backend, data), backend.put(scale))
+        return fp8.quantize(backend, ca.swiglu, arrays, fp8.ROW, out=out, **options)
+
+    fp8.assert_right(backend, quantize(backend), SWIGLU, arrays, **options)
+    (kernel,) = kernels_of(lambda: quantize(Emulated()), TINY_CARD)
+    assert f"pieces = {4 if width % 2 else 2}" in kernel.members
 
 
 @pytest.mark.kernel_path

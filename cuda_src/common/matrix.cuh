@@ -5,9 +5,10 @@
 
 // A thread owns Chunks runs of Chunk adjacent columns, Step columns apart. Its neighbours own the runs in between,
 // so a warp's accesses are coalesced however short the runs are. Only a Ragged width can end inside a run.
-template <class Index, int Chunk, int Chunks, int Step, bool Ragged> struct Lane {
+// With Clears, columns past the row's end load as zeros. In a loop, their registers are then free between two loads.
+template <class Index, int Chunk, int Chunks, int Step, bool Ragged, bool Clears = false> struct Lane {
   static constexpr int chunk = Chunk, size = Chunk * Chunks;
-  static constexpr bool ragged = Ragged;
+  static constexpr bool ragged = Ragged, clears = Clears;
   Index first, width;
 
   static DEVICE int distance(int i) { return i / Chunk * Step + i % Chunk; }
@@ -62,6 +63,7 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
   DEVICE Loaded<T, L::size, Access> load(const L& lane, const R& row, const Map& map = {}) const {
     constexpr int size = sizeof(T);
     Loaded<T, L::size, Access> loaded;
+    if constexpr (L::clears) loaded = {};
     auto whole = [&](int i, const char* from) { loaded.part[i / Access] = load_bits<Access * size>(from); };
     auto single = [&](int i, const char* from) {
       if (i % Access == 0) loaded.part[i / Access] = {};

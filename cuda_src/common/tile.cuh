@@ -7,7 +7,7 @@
 // strip * chunks * chunk adjacent columns. Consecutive blocks go down `stack` bands, and then on to the next tile.
 template <class P> struct Tile {
   using Index = typename P::Index;
-  using Columns = Lane<Index, P::chunk, P::chunks, P::strip * P::chunk, P::ragged>;
+  using Columns = Lane<Index, P::chunk, P::chunks, P::strip * P::chunk, P::ragged, P::interleaves && !P::loops>;
   static constexpr int size = Columns::size;
 
   Index number, band_number, thread;  // thread: counted along the whole row

@@ -12,8 +12,8 @@ template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use u
   tile.lane.first = first;
 }
 
-// An element that is loaded alone takes a whole register until it is used. So a wide row of such elements is loaded in
-// P::pieces pieces, and only the results are kept. That leaves room for a second block, which works while this one waits.
+// A wide row's loads can take far more registers than its results: a whole one for each element that is loaded alone.
+// So the row is loaded in P::pieces pieces. That leaves room for a second block, which works while this one waits.
 template <class P, class Store> DEVICE void quantize_in_pieces(const P& p, const Tile<P>& tile, Store store) {
   using Index = typename P::Index;
   Index row = tile.band.begin;  // the block has only this one

@@ -21,6 +21,7 @@ LIVE_BLOCK_COLUMNS, LIVE_BLOCK_RESIDENT = 16, 768
 LIVE_ROW_RESIDENT = 512  # with a scale for each live row
 WIDE_ROW_WAVES = 6  # over wide live rows: one to three times as many blocks as planned for may fit, all in whole waves
 _FEW_ROWS = 256  # below this, a block has a multiprocessor to itself, and so takes many threads
+_MOST_HELD_VECTORS = 8 * 512  # of a row, in a block's registers
 _MOST_HELD_TWICE = 16 << 10  # bytes of gates that a block has registers for while it loads its next rows too
 
 
@@ -44,7 +45,7 @@ def quantize(
         follows_live_rows = operands.skips_padding and "scale" in kept and not has_filler
         tiles, resident = _block_tiling(operands, scaling.block, follows_live_rows)
     elif _is_read_in_pieces(operands):
-        pieces, (tiles, resident) = PIECES, _piece_tiling(operands)
+        pieces, tiles, resident = _piece_tiling(operands)
     else:
         tiles, resident = _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
@@ -92,16 +93,30 @@ def _block_tiling(operands: Operands, block: int, follows_live_rows: bool) -> tu
 
 
 def _is_read_in_pieces(operands: Operands) -> bool:
-    fits = LEAST_WIDTH_IN_PIECES <= operands.width <= MAX_THREADS * PIECES * PIECE_COLUMNS
-    return fits and operands.columns().is_scattered and operands.rough_rows >= _FEW_ROWS and not operands.transposed
+    """Where the loads of a whole row would take too many registers. A loop over the live rows leaves fewer."""
+    columns = operands.columns()
+    if operands.rough_rows < _FEW_ROWS or operands.transposed or columns.threads > _MOST_HELD_VECTORS:
+        return False
+    if operands.skips_padding and operands.width * _held_bytes(operands, columns) > _MOST_HELD_TWICE:
+        return columns.is_scattered or columns.threads > 4 * 256
+    return columns.is_scattered and operands.width >= LEAST_WIDTH_IN_PIECES
 
 
-def _piece_tiling(operands: Operands) -> tuple[Tiling, int]:
-    """So few threads that all pieces but the last lie within the row."""
-    threads = ceil_div(operands.width, PIECES * PIECE_COLUMNS * tiling.WARP) * tiling.WARP
-    tiles = tiling.reducing_rows(Columns(operands.width, 1, PIECE_COLUMNS, tiling.WARP, threads), MAX_THREADS)
-    blocks = max(PIECES_RESIDENT // threads, 1)
-    return operands.prefetching(tiles), blocks * threads
+def _piece_tiling(operands: Operands) -> tuple[int, Tiling, int]:
+    """The number of pieces, and so few threads that all pieces but the last lie within the row."""
+    columns = operands.columns()
+    if columns.is_scattered:
+        pieces, chunks, resident = PIECES, PIECE_COLUMNS, PIECES_RESIDENT
+    else:
+        pieces, chunks, resident = 2, 4 * columns.chunks, LIVE_ROW_RESIDENT
+    threads = ceil_div(operands.width, pieces * chunks * columns.chunk * tiling.WARP) * tiling.WARP
+    tiles = tiling.reducing_rows(Columns(operands.width, columns.chunk, chunks, tiling.WARP, threads), MAX_THREADS)
+    return pieces, operands.prefetching(tiles), resident - resident % tiles.launch_bounds(resident)[0]
+
+
+def _held_bytes(operands: Operands, columns: Columns) -> int:
+    """Of registers, for each gate that is loaded."""
+    return max(operands.views["x"].itemsize, 4 // columns.chunk)
 
 
 def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
@@ -113,7 +128,7 @@ def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
         per_thread = 4 * VECTOR_BYTES // operands.views["x"].itemsize // (1 + operands.formula.gated)
         columns, down = Columns(operands.width, chunk, per_thread // chunk, lanes, lanes), tiling.BLOCK_THREADS // lanes
         return Tiling(columns, lanes, down, down, lanes, window=down), 512
-    if vectors > 8 * 512:  # more than a block's registers hold
+    if vectors > _MOST_HELD_VECTORS:
         return tiling.reducing_rows(operands.columns()._replace(threads=MAX_THREADS), MAX_THREADS), 1024
     if operands.rough_rows < _FEW_ROWS:
         per_thread, resident = ceil_div(vectors, MAX_THREADS), 1024
@@ -129,8 +144,8 @@ def _row_tiling(operands: Operands) -> tuple[Tiling, int]:
 
 def _over_live_rows(operands: Operands, tiles: Tiling, resident: int, sweeps: bool) -> tuple[Tiling, int]:
     """A block loads its next rows while it works, if it has the registers. Else it takes one row after another."""
-    per_column = max(operands.views["x"].itemsize, 4 // tiles.columns.chunk)
-    if tiles.down > 1 or (not sweeps and tiles.threads * tiles.columns.per_thread * per_column <= _MOST_HELD_TWICE):
+    held = tiles.threads * tiles.columns.per_thread * _held_bytes(operands, tiles.columns)
+    if tiles.down > 1 or (held <= _MOST_HELD_TWICE and not sweeps):
         return operands.over_live_rows(tiles, LIVE_ROW_RESIDENT), LIVE_ROW_RESIDENT
     return operands.over_live_rows(tiles, resident, WIDE_ROW_WAVES)._replace(height=1, ahead=0), resident
 
