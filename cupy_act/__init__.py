@@ -36,8 +36,9 @@ from ._ops.builtin import (
     tanh,
     xielu,
 )
+from ._ops.conv import causal_conv1d
 from ._ops.define import define
-from ._ops.deltanet import causal_conv1d, decay_gate, gated_rms_norm, l2_norm
+from ._ops.deltanet import decay_gate, gated_rms_norm, l2_norm
 from ._ops.fp8 import FP8, MXFP8, Quantized
 from ._ops.op import Op
 

@@ -158,6 +158,34 @@ def test_deltanet_uses_no_local_memory_or_atomics():
         assert not re.search(r"\.local|\batom\.|\bred\.", compile_for(kernel, 90, ptx=True)[0].decode()), kernel.name
 
 
+def conv_serving_main_job():
+    x, weight, slots = zeros(2, 64, 4096).transpose(0, 2, 1), zeros(64, 4), zeros(2, dtype="i4")
+    ca.causal_conv1d.backward(ca.causal_conv1d(x, weight, order="K"), x, weight, order="K")
+    pool = zeros(5, 64, 3).transpose(0, 2, 1)
+    ca.causal_conv1d(zeros(2, 1, 64), weight, history=pool, history_out=pool, slots=slots, rewind=slots)
+    ca.causal_conv1d(x, weight, history=zeros(2, 512, 64), return_history=True)
+
+
+def conv_serving_others():
+    x, weight, state = zeros(1, 3, 37, dtype="f2").transpose(0, 2, 1), zeros(3, 2), zeros(2, 2, 3, dtype="f8")
+    counts = {"has_history": zeros(2, dtype="?"), "rewind": zeros(2, dtype="i8"), "cu_seqlens": zeros(3, dtype="i4")}
+    ca.causal_conv1d.backward(x, x, weight, history=state, dhistory_out=state, **counts, order="K")
+    ca.causal_conv1d.backward(x[:, :9], x[:, :9], weight, sequence_ids=zeros(1, 9, dtype="i8"))
+    ca.causal_conv1d(x, weight[:, :1], sequence_ids=zeros(1, 37, dtype="i4"))
+
+
+@pytest.mark.parametrize(("calls", "architecture"), [(conv_serving_main_job, 75), (conv_serving_others, 90)])
+def test_conv_for_serving_compiles_without_a_warning(calls, architecture):
+    test_compiles_without_a_warning(calls, architecture)
+
+
+def test_conv_for_serving_moves_vectors_and_uses_no_local_memory_or_atomics():
+    for kernel in kernels_of(conv_serving_main_job):
+        ptx = compile_for(kernel, 90, ptx=True)[0].decode()
+        assert not re.search(r"\.local|\batom\.|\bred\.", ptx), kernel.name
+        assert kernel.name == "sum_partials" or re.search(r"st\.global\.v[24]\.b32", ptx), kernel.name
+
+
 def defined_functions():
     m = ca.math
     functions = [getattr(m, name) for name in m.__all__ if name not in ("minimum", "maximum", "where")]

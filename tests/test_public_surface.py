@@ -22,6 +22,7 @@ ARRAYS = f"bias=None, up_bias=None, {ROWS}"
 GRADIENTS = "wrt=None, return_output=False, out=None"
 COMMON = "out_dtype=None, padding='zero', save_input=None, order='C'"
 CLAMP = "limit=None, clamp_at='after_bias', offset=0.0, "
+SERVING = "slots=None, has_history=None, rewind=None, sequence_ids=None, detach_history=True, order='C', "
 SILU = "activation=<cupy_act.silu(alpha=1.0)>"
 
 UNARY = {
@@ -45,8 +46,8 @@ GATED = {
 LAYERS = {  # the arguments of both directions, and what each adds
     "causal_conv1d": (
         f"x, weight, bias=None, *, {SILU}, cu_seqlens=None, history=None, ",
-        "history_out=None, return_history=False, ",
-        "return_history=False, ",
+        f"history_out=None, return_history=False, {SERVING}",
+        f"return_history=False, {SERVING}dhistory_out=None, ",
     ),
     "l2_norm": ("x, *, eps=1e-06, ", "", ""),
     "decay_gate": ("x, a_log, dt_bias=None, *, ", "", ""),
@@ -93,7 +94,7 @@ NAMES = {
     "": [*UNARY, *GATED, *LAYERS, "FP8", "MXFP8", "Grads", "Op", "Quantized", "define", "get"],
     ".math": list(MATH),
     ".nn": ["Activation", "GroupedMLP"],
-    ".compat": ["megatron", "primus", "transformer_engine"],
+    ".compat": ["causal_conv1d", "megatron", "primus", "transformer_engine"],
 }
 SUBMODULES = {"compat", "math", "nn"}
 

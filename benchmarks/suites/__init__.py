@@ -3,6 +3,7 @@
 from . import (
     bridges,
     catalogue,
+    conv_serving,
     cpu_jax,
     cpu_torch,
     defined,
@@ -31,6 +32,7 @@ SUITES = {
     "fp8": fp8.cases,
     "layouts": layouts.cases,
     "deltanet": deltanet.cases,
+    "conv_serving": conv_serving.cases,
     "memory": memory.cases,
     "startup": startup.cases,
     "bridges": bridges.cases,

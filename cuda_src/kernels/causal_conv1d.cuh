@@ -7,45 +7,25 @@
 #pragma once
 #include "common/reduce.cuh"
 #include "common/tile.cuh"
-#include "kernels/conv_pieces.cuh"
+#include "kernels/conv_parts.cuh"
 
 template <class P> struct Convolution {
   using Index = typename P::Index;
   using Math = typename P::Math;
   using Columns = typename Tile<P>::Columns;
+  using Id = typename P::Id;
   using Where = Row<Index, 2>;
   static constexpr int size = Tile<P>::size, taps = P::taps, batch = P::batch;
   static constexpr int overrun = P::has_dx || P::has_dhistory ? taps - 1 : 0;
 
   const P& p;
   Columns lane;
-  Math weight[taps][size], bias[size];
+  Filter<P, Columns> filter;
   Math window[taps][size], dz[taps][size];  // the newest last
+  Id ids[taps];
   Math weight_sums[size * taps] = {}, bias_sums[size] = {};
 
-  DEVICE Convolution(const P& p, const Tile<P>& tile) : p(p), lane(tile.lane) {
-    if constexpr (P::weight_is_dense) {
-      auto all = p.weight.load(lane.template times<taps>(), Row<Index>{});
-      UNROLL for (int i = 0; i < size * taps; ++i) weight[i % taps][i / taps] = all.template get<Math>(i);
-    } else {
-      UNROLL for (int k = 0; k < taps; ++k) unpack(p.weight.load(lane, Row<Index>{k}), weight[k]);
-    }
-    unpack(p.bias.load(lane, Row<Index>{}), bias);
-  }
-
-  template <class Values> static DEVICE void unpack(const Values& loaded, Math* values) {
-    UNROLL for (int i = 0; i < size; ++i) values[i] = loaded.template get<Math>(i);
-  }
-
-  // x at a time that may be before the sequence's start.
-  DEVICE void read(const Piece<Index>& piece, Index t, Math* values) const {
-    if (t >= piece.start) unpack(p.x.load(lane, Where{piece.batch, t}), values);
-    else unpack(p.history.load(lane, in_history(piece, t)), values);
-  }
-
-  DEVICE Where in_history(const Piece<Index>& piece, Index t) const {
-    return {piece.sequence, Index(p.history_length) + t - piece.start};
-  }
+  DEVICE Convolution(const P& p, const Tile<P>& tile) : p(p), lane(tile.lane), filter(p, tile.lane) {}
 
   // The thread's columns of the arrays that are shaped like x, in one piece's batch. They are indexed by time.
   struct Sheets {
@@ -54,20 +34,24 @@ template <class P> struct Convolution {
     decltype(P::dy.sheet(0, 0)) dy;
     decltype(P::y.sheet(0, 0)) y;
     decltype(P::dx.sheet(0, 0)) dx;
+    const decltype(P::ids)& ids;
+    Index batch;
 
     DEVICE Sheets(const P& p, const Columns& all, Index batch)
         : lane{0, all.width - all.first}, x(p.x.sheet(batch, all.first)), dy(p.dy.sheet(batch, all.first)),
-          y(p.y.sheet(batch, all.first)), dx(p.dx.sheet(batch, all.first)) {}
+          y(p.y.sheet(batch, all.first)), dx(p.dx.sheet(batch, all.first)), ids(p.ids), batch(batch) {}
   };
 
   struct Token {
     decltype(P::x.load(lane, Where())) x;
     decltype(P::dy.load(lane, Where())) dy;
+    decltype(P::ids.load(Where())) id;
 
     DEVICE void fetch(const Sheets& sheets, Index t, Index end) {
       if (t >= end) return;
       x = sheets.x.load(sheets.lane, Row<Index>{t});
       dy = sheets.dy.load(sheets.lane, Row<Index>{t});
+      id = sheets.ids.load(Where{sheets.batch, t});
     }
   };
 
@@ -81,48 +65,60 @@ template <class P> struct Convolution {
     slide(window);
     slide(dz);
     unpack(token.x, window[taps - 1]);
-    Math y[size];
+    UNROLL for (int k = 0; k + 1 < taps; ++k) ids[k] = ids[k + 1];
+    ids[taps - 1] = token.id.template get<Id>();
+    bool is_live = ids[taps - 1] >= 0;
+    Math y[size], seen[taps][size];
     UNROLL for (int i = 0; i < size; ++i) {
-      Math z = bias[i];
-      UNROLL for (int k = 0; k < taps; ++k) z += weight[k][i] * window[k][i];
+      Math z = filter.bias[i];
+      UNROLL for (int k = 0; k < taps; ++k) {
+        seen[k][i] = tap_counts<P>(ids[k], ids[taps - 1]) ? window[k][i] : 0;
+        z += filter.weight[k][i] * seen[k][i];
+      }
       Curve<Math> f = p.function(z);
-      y[i] = f.value;
-      dz[taps - 1][i] = exists ? f.slope * token.dy.template get<Math>(i) : 0;
+      y[i] = is_live ? f.value : 0;
+      dz[taps - 1][i] = exists && is_live ? f.slope * token.dy.template get<Math>(i) : 0;
     }
     if (!exists || !is_owned) return;
     sheets.y.store(sheets.lane, Row<Index>{t}, y);
     UNROLL for (int i = 0; i < size; ++i) {
       bias_sums[i] += dz[taps - 1][i];
-      UNROLL for (int k = 0; k < taps; ++k) weight_sums[i * taps + k] += dz[taps - 1][i] * window[k][i];
+      UNROLL for (int k = 0; k < taps; ++k) weight_sums[i * taps + k] += dz[taps - 1][i] * seen[k][i];
     }
   }
 
-  // The gradient of the oldest x in the window.
-  template <class Array, class R> DEVICE void store_gradient(const Array& array, const Columns& columns, R row) const {
+  // The gradient of the oldest x in the window, whose time is t. The new history may hold that x too.
+  template <class Array, class R>
+  DEVICE void store_gradient(const Array& array, const Columns& columns, R row, const Piece<Index>& piece, Index t) const {
     Math dx[size] = {};
+    if constexpr (P::has_dhistory_out) {
+      Index moved_to = t - piece.stop + Index(p.history_length);
+      if (moved_to >= 0) unpack(p.dhistory_out.load(lane, Where{piece.sequence, moved_to}), dx);
+    }
     UNROLL for (int k = 0; k < taps; ++k)
-      UNROLL for (int i = 0; i < size; ++i) dx[i] += weight[k][i] * dz[taps - 1 - k][i];
+      UNROLL for (int i = 0; i < size; ++i)
+        if (tap_counts<P>(ids[0], ids[taps - 1 - k])) dx[i] += filter.weight[k][i] * dz[taps - 1 - k][i];
     array.store(columns, row, dx);
   }
 
-  // Oldest first: the new history may be the old one, whose rows only ever move toward the front.
-  DEVICE void finish_history(const Piece<Index>& piece) const {
-    Index length = Index(p.history_length);
-    Math values[size] = {};
-    if constexpr (P::has_dhistory)
-      for (Index row = 0; row < length - overrun; ++row) p.dhistory.store(lane, Where{piece.sequence, row}, values);
-    if constexpr (P::has_history_out) {
-      for (Index row = 0; row < length; ++row) {
-        read(piece, piece.stop - length + row, values);
-        p.history_out.store(lane, Where{piece.sequence, row}, values);
-      }
+  DEVICE void finish_history(const Piece<Index>& piece, const Past<P>& past) const {
+    for (Index turn = 0; turn < Index(p.history_length); ++turn) {
+      HistoryRow<P, Columns> mover;
+      Index row = mover.in_order(p, piece, past, turn);
+      mover.fetch(p, piece, past, lane, row);
+      mover.store(p, past, lane, row);
     }
   }
 
   // Starts the windows with the K - 1 rows of `array` before `next`, all in flight before the first is needed.
-  template <class Array> DEVICE void open_windows(const Array& array, Where next) {
+  // Rows before the array's first are zeros, where there MayLack some.
+  template <bool MayLack, class Array> DEVICE void open_windows(const Array& array, Where next) {
     decltype(array.load(lane, next)) rows[taps];
-    UNROLL for (int k = 1; k < taps; ++k) rows[k] = array.load(lane, Where{next.at[0], next.at[1] - taps + k});
+    UNROLL for (int k = 1; k < taps; ++k) {
+      Index row = next.at[1] - taps + k;
+      if (MayLack && row < 0) rows[k] = {};
+      else rows[k] = array.load(lane, Where{next.at[0], row});
+    }
     UNROLL for (int k = 1; k < taps; ++k) {
       unpack(rows[k], window[k]);
       unpack(Absent::Zero(), dz[k]);
@@ -130,26 +126,33 @@ template <class P> struct Convolution {
   }
 
   DEVICE void run(const Piece<Index>& piece) {
-    if (piece.is_padding) {
-      Math zeros[size] = {};
-      for (Index t = piece.begin; t < piece.end; ++t) {
-        p.y.store(lane, Where{piece.batch, t}, zeros);
-        p.dx.store(lane, Where{piece.batch, t}, zeros);
-      }
-      return;
+    if (!piece.is_padding) {
+      if (piece.begin >= piece.end && !piece.is_first()) return;
+      Past<P> past(p, piece.sequence);
+      if (!past.is_padding) return walk(piece, past);
     }
-    if (piece.begin >= piece.end && !piece.is_first()) return;
+    Math zeros[size] = {};
+    for (Index t = piece.begin; t < piece.end; ++t) {
+      p.y.store(lane, Where{piece.batch, t}, zeros);
+      p.dx.store(lane, Where{piece.batch, t}, zeros);
+    }
+  }
+
+  DEVICE void walk(const Piece<Index>& piece, const Past<P>& past) {
     Sheets sheets(p, lane, piece.batch);
     Index t = piece.begin + overrun, last = piece.end + overrun, loads_end = lesser(last, piece.stop);
     Token opening[taps], next[batch];
     UNROLL for (int j = 0; j < overrun; ++j) opening[j].fetch(sheets, piece.begin + j, loads_end);
     UNROLL for (int j = 0; j < batch; ++j) next[j].fetch(sheets, t + j, loads_end);
-    if (piece.is_first()) open_windows(p.history, in_history(piece, piece.start));
-    else open_windows(p.x, Where{piece.batch, piece.begin});
+    UNROLL for (int k = 1; k < taps; ++k)
+      ids[k] = piece.is_first() ? -1 : p.ids.load(Where{piece.batch, piece.begin - taps + k}).template get<Id>();
+    if (piece.is_first()) open_windows<Past<P>::may_drop>(p.history, past.at(0));
+    else open_windows<false>(p.x, Where{piece.batch, piece.begin});
 
     UNROLL for (int j = 0; j < overrun; ++j) {
       step(sheets, piece.begin + j, opening[j], piece.begin + j < piece.stop, piece.is_first());
-      if (piece.is_first()) store_gradient(p.dhistory, lane, in_history(piece, piece.start + j - overrun));
+      if (P::has_dhistory && piece.is_first() && past.holds(j - overrun))
+        store_gradient(p.dhistory, lane, past.at(j - overrun), piece, piece.start + j - overrun);
     }
     for (; t + batch <= loads_end; t += batch) {  // most tokens, and none needs a test
       Token current[batch];
@@ -159,15 +162,19 @@ template <class P> struct Convolution {
       }
       UNROLL for (int j = 0; j < batch; ++j) {
         step(sheets, t + j, current[j], true, true);
-        store_gradient(sheets.dx, sheets.lane, Row<Index>{t + j - overrun});
+        store_dx(sheets, piece, t + j - overrun);
       }
     }
     KEEP_ROLLED for (; t < last; ++t) {
       step(sheets, t, next[0], t < piece.stop, true);
-      store_gradient(sheets.dx, sheets.lane, Row<Index>{t - overrun});
+      store_dx(sheets, piece, t - overrun);
       UNROLL for (int j = 0; j + 1 < batch; ++j) next[j] = next[j + 1];
     }
-    if (piece.is_first()) finish_history(piece);
+    if (P::finishes_history && piece.is_first()) finish_history(piece, past);
+  }
+
+  DEVICE void store_dx(const Sheets& sheets, const Piece<Index>& piece, Index t) const {
+    if constexpr (P::has_dx) store_gradient(sheets.dx, sheets.lane, Row<Index>{t}, piece, t);
   }
 };
 

@@ -20,6 +20,10 @@ struct BatchPieces {
     Index begin = (number - sequence * Index(pieces_per_sequence.value)) * Index(length);
     return {sequence, sequence, 0, stop, begin, lesser(begin + Index(length), stop), false};
   }
+
+  template <class Index> DEVICE Piece<Index> whole(Index sequence) const {
+    return {sequence, sequence, 0, Index(tokens), 0, Index(tokens), false};
+  }
 };
 
 // Groups is a GroupBands, whose numbering has room for each sequence's pieces.
@@ -33,5 +37,10 @@ template <class Groups> struct PackedPieces {
     Index start = groups.offset(sequence), stop = is_padding ? Index(tokens) : groups.offset(sequence + 1);
     Index begin = start + ((number - groups.first_band(sequence)) << groups.log2_height);
     return {sequence, 0, start, stop, begin, lesser(begin + (Index(1) << groups.log2_height), stop), is_padding};
+  }
+
+  template <class Index> DEVICE Piece<Index> whole(Index sequence) const {
+    Index start = groups.offset(sequence), stop = groups.offset(sequence + 1);
+    return {sequence, 0, start, stop, start, stop, false};
   }
 };

@@ -36,6 +36,7 @@ class Family(ABC):
     kind: ClassVar[str]
     integer_inputs: ClassVar[frozenset[str]] = frozenset()
     counts: ClassVar[frozenset[str]] = frozenset()  # integer inputs that may come from the host
+    row_ids: ClassVar[frozenset[str]] = frozenset()  # those of them that have a value for each row, not each group
     in_place: ClassVar[tuple[frozenset[str], ...]] = ()  # sets of arrays that may be the very same memory
     is_gradient: ClassVar[bool] = False
 
@@ -78,14 +79,22 @@ class Family(ABC):
         """Raise for bad values in one of `counts`. Called only when they are on the host."""
         raise NotImplementedError
 
+    def carriers(self) -> tuple[str, ...]:
+        """The results of a forward call that carry a gradient. They are its first."""
+        return ("y",)
+
+    def updates(self) -> Mapping[str, str]:
+        """Results that are an input with a few rows changed. A bridge may give the input's memory as a kept buffer."""
+        return {}
+
     def for_training(self) -> "Family":
         """The call to make when a gradient will be needed. Its result "saved_a" is kept in place of input "a"."""
         return self
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> "Family":
-        """The call that takes the saved inputs and "dy", and gives "da" for each input "a" in `wrt`.
+        """The call that takes the saved inputs and "dr" for each carrier "r", and gives "da" for each "a" in `wrt`.
 
-        Only the result "y" carries a gradient. Raises for a call that has none.
+        Raises for a call that has no gradient.
         """
         raise TypeError(f"{self.name}: this call has no backward kernel")
 

@@ -5,7 +5,6 @@ from typing import Any, NoReturn, SupportsFloat
 
 from .._core.family import family_of
 from .._core.results import Grads, buffers_of, grads_of
-from .._families.conv import ConvForward
 from .._families.decay import DecayForward
 from .._families.norm import NormForward
 from .._frameworks import constant, run
@@ -38,11 +37,6 @@ def _function(op: str, text: str | None) -> dict[str, Any]:
     if recipe.options:
         raise ValueError(f"{op}: activation has options that cannot apply here: {', '.join(recipe.options)}")
     return {"function": recipe.function, "parameters": recipe.formula({})["parameters"]}
-
-
-def _conv_call(name: str, /, activation: str | None, return_history: Any, has_buffer: bool = False) -> str:
-    wants_history = flag(f"{name}: return_history", return_history) or has_buffer
-    return ConvForward(name=name, history_length=0 if wants_history else None, **_function(name, activation)).text
 
 
 def _norm_call(name: str, /, eps: Any, activation: str | None = None, weight_offset: Any = 0.0) -> str:
@@ -92,61 +86,6 @@ class _Layer:
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"{self.name}: ops are immutable")
-
-
-class CausalConv1d(_Layer):
-    """y[t] = activation(bias + sum over i of weight[:, i] * x[t - K + 1 + i]), for each channel on its own.
-
-    x               [B, S, D], with any strides
-    weight, bias    [D, K] or [D, 1, K], with K from 1 to 8; [D]
-    activation      a unary op, or None
-    cu_seqlens      [sequences + 1] offsets, rising from 0, of sequences packed into B = 1; later tokens are padding
-    history         [sequences, L, D] with L >= K - 1, newest last: x before each sequence, which is 0 without it
-    history_out     receives each sequence's last L inputs; it may be `history` itself
-    return_history  return y and that new history
-    """
-
-    name = "causal_conv1d"
-
-    def __call__(
-        self,
-        x: Any,
-        weight: Any,
-        bias: Any = None,
-        *,
-        activation: Op | str | None = silu,
-        cu_seqlens: Any = None,
-        history: Any = None,
-        history_out: Any = None,
-        return_history: bool = False,
-        out: Any = None,
-    ) -> Any:
-        text, has_buffer = _text_of(self.name, activation), history_out is not None
-        options = {"activation": text, "return_history": return_history, "has_buffer": has_buffer}
-        arrays = _given({"x": x, "weight": weight}, bias=bias, cu_seqlens=cu_seqlens, history=history)
-        results = run(constant(_conv_call, self.name, options), arrays, _given({}, y=out, history_out=history_out))
-        return (results["y"], results["history_out"]) if return_history else results["y"]
-
-    def backward(
-        self,
-        dy: Any,
-        x: Any,
-        weight: Any,
-        bias: Any = None,
-        *,
-        activation: Op | str | None = silu,
-        cu_seqlens: Any = None,
-        history: Any = None,
-        return_history: bool = False,
-        wrt: Sequence[str] | None = None,
-        return_output: bool = False,
-        out: Grads | None = None,
-    ) -> Grads:
-        """The gradients of x, weight, bias and history. A returned history carries none, so it changes nothing."""
-        options = {"activation": _text_of(self.name, activation), "return_history": return_history}
-        call = constant(_conv_call, self.name, options)
-        arrays = _given({"x": x, "dy": dy, "weight": weight}, bias=bias, cu_seqlens=cu_seqlens, history=history)
-        return self._backward(call, arrays, wrt, return_output, out)
 
 
 class L2Norm(_Layer):
@@ -246,7 +185,6 @@ class DecayGate(_Layer):
         return self._backward(self._call, arrays, wrt, return_output, out)
 
 
-causal_conv1d = CausalConv1d()
 l2_norm = L2Norm()
 gated_rms_norm = GatedRmsNorm()
 decay_gate = DecayGate()

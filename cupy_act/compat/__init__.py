@@ -1,5 +1,5 @@
-"""The ops under the names and signatures that Megatron-LM, Primus-Turbo and TransformerEngine give them."""
+"""The ops under the names and signatures of Megatron-LM, Primus-Turbo, TransformerEngine and causal-conv1d."""
 
-from . import megatron, primus, transformer_engine
+from . import causal_conv1d, megatron, primus, transformer_engine
 
-__all__ = ["megatron", "primus", "transformer_engine"]
+__all__ = ["causal_conv1d", "megatron", "primus", "transformer_engine"]

@@ -8,6 +8,13 @@ from cupy_act import compat
 
 CLAMPS = "clamp_value=None, gate_clamp_scale=None, linear_clamp_scale=None"
 SIGNATURES = {
+    "causal_conv1d.causal_conv1d_fn": (
+        "x, weight, bias=None, seq_idx=None, initial_states=None, return_final_states=False, final_states_out=None, "
+        "activation=None"
+    ),
+    "causal_conv1d.causal_conv1d_update": (
+        "x, conv_state, weight, bias=None, activation=None, cache_seqlens=None, conv_state_indices=None"
+    ),
     "megatron.activation_from_config": "config",
     "megatron.bias_gelu_impl": "input, bias",
     "megatron.bias_geglu_impl": "input, bias",

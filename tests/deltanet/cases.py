@@ -37,7 +37,7 @@ class Case:
 
     @property
     def inputs(self):
-        return {name: array for name, array in self.arrays.items() if name != "dy"}
+        return {name: array for name, array in self.arrays.items() if name not in ("dy", "dhistory_out")}
 
     @property
     def differentiable(self):
@@ -57,7 +57,7 @@ class Case:
         return blank(self.arrays["x" if result == "y" else result].shape, self.dtype_of(result))
 
     def expected(self):
-        options = dict(self.options)
+        options = {name: value for name, value in self.options.items() if name != "order"}
         if self.op in (ca.causal_conv1d, ca.gated_rms_norm):
             subject = options.pop("activation", SILU)
             options["function"] = subject and subject.function.bind(subject.defaults)
@@ -114,6 +114,29 @@ def packed(offsets=(0, 1, 1, 3, 20, 28), tokens=37, width=64, dtype=BF16, taps=4
     for name in case.like_x:
         case.arrays[name][:, offsets[-1] :] = np.nan
     return case
+
+
+def resumed(case, seed=0):
+    """A convolution with a history, of which some sequences drop a part or all. What they drop is NaN."""
+    history, random = case.arrays["history"].copy(), np.random.default_rng(seed)
+    sequences, length, _ = history.shape
+    has_history, rewind = np.arange(sequences) % 4 != 1, (random.permutation(sequences) * 2 % (length + 1)).astype("i4")
+    history[~has_history] = history[np.arange(length) >= length - rewind[:, None]] = np.nan
+    return case.having(history=history, has_history=has_history, rewind=rewind)
+
+
+def chunk(case):
+    """A convolution with a history, whose new history has a gradient."""
+    return case.having(dhistory_out=normal(case.arrays["history"].shape, case.arrays["history"].dtype, 6))
+
+
+def with_ids(case, dtype=np.int32, seed=0):
+    """Short runs of ids that come back, and NaN in the padding."""
+    shape = case.arrays["x"].shape[:2]
+    runs = np.random.default_rng(seed).integers(0, 3, shape).cumsum(1) // 3
+    ids = np.array([7, 0, 7, 7, -1, 0, 0, 0, 5, -3])[runs % 10].astype(dtype)
+    poisoned = {name: np.where(ids[..., None] < 0, np.nan, case.arrays[name]) for name in case.like_x}
+    return case.having(sequence_ids=ids, **{n: a.astype(case.arrays[n].dtype) for n, a in poisoned.items()})
 
 
 def l2(shape=(2, 21, 64), dtype=BF16):

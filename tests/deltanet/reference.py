@@ -44,18 +44,55 @@ def _scattered(result, rows, count):
     return result.rearranged(scatter)
 
 
+def _dropped(history, has_history, rewind):
+    """How many of each sequence's newest entries do not count."""
+    counts = np.zeros(len(history), int) if rewind is None else np.asarray(rewind)
+    return counts if has_history is None else np.where(has_history, counts, history.shape[1])
+
+
+def _delayed(histories, steps):
+    """Each moved towards its new end, or towards its old one if the step is negative. Zeros enter."""
+    moved, length = np.zeros_like(histories), histories.shape[1]
+    for number, step in enumerate(steps):
+        for row in range(max(step, 0), min(length + step, length)):
+            moved[number, row] = histories[number, row - step]
+    return moved
+
+
 @np.errstate(all="ignore")
-def causal_conv1d(dy, x, weight, bias=None, cu_seqlens=None, history=None, *, function):
-    """Each tap gathers from one table, of x's rows and then the history's, and scatters its gradient back there."""
+def causal_conv1d(
+    dy,
+    x,
+    weight,
+    bias=None,
+    cu_seqlens=None,
+    history=None,
+    *,
+    function,
+    has_history=None,
+    rewind=None,
+    sequence_ids=None,
+    dhistory_out=None,
+):
+    """Each tap gathers from one table (x's rows, the history's, a row of zeros), and scatters its gradient back."""
     load, (_, _, width), taps = _loader(x), x.shape, weight.shape[-1]
     offsets, tokens = _offsets(x, cu_seqlens), len(_as_rows(x))
-    past = np.zeros((len(offsets) - 1, taps - 1, width)) if history is None else history
-    table = np.concatenate([_as_rows(x).astype(np.float64), _as_rows(past).astype(np.float64)])
+    length = taps - 1 if dhistory_out is None else dhistory_out.shape[1]
+    past = np.zeros((len(offsets) - 1, length, width)) if history is None else history
+    dropped, length = _dropped(past, has_history, rewind), past.shape[1]
+    parts = x, _delayed(past, dropped), np.zeros((1, width))
+    table = np.concatenate([_as_rows(part).astype(np.float64) for part in parts])
     live, sequence = np.arange(offsets[-1]), np.repeat(np.arange(len(past)), np.diff(offsets))
-    sources = []
-    for tap in range(taps):
-        time = live - offsets[sequence] - taps + 1 + tap
-        sources.append(time + np.where(time >= 0, offsets[sequence], tokens + (sequence + 1) * past.shape[1]))
+    if sequence_ids is not None:
+        ids = np.concatenate([np.ravel(sequence_ids), np.full(len(table) - tokens, -1)])
+        live, sequence = live[ids[live] >= 0], sequence[ids[live] >= 0]
+
+    def rows_at(sequence, time):
+        return time + np.where(time >= 0, offsets[sequence], tokens + (sequence + 1) * length)
+
+    sources = [rows_at(sequence, live - offsets[sequence] - taps + 1 + tap) for tap in range(taps)]
+    if sequence_ids is not None:
+        sources = [np.where(ids[rows] == ids[live], rows, len(table) - 1) for rows in sources]
     weights = [load(column) for column in weight.reshape(width, taps).T]
 
     z = load(0.0 if bias is None else bias)
@@ -65,21 +102,24 @@ def causal_conv1d(dy, x, weight, bias=None, cu_seqlens=None, history=None, *, fu
     dz, at_table = slope * load(_as_rows(dy)[live]), load(0.0)
     for factor, rows in zip(weights, sources, strict=True):
         at_table = at_table + _scattered(factor * dz, rows, len(table))
+    if dhistory_out is not None:
+        rows = rows_at(np.arange(len(past))[:, None], np.diff(offsets)[:, None] + np.arange(-length, 0))
+        at_table = at_table + _scattered(load(_as_rows(dhistory_out)), rows.ravel(), len(table))
     dweight = join([(dz * load(table[rows])).sum(0) for rows in sources], partial(np.stack, axis=1))
     return {
         "y": _shaped(_scattered(y, live, tokens), x.shape),
         "x": at_table.rearranged(lambda array: array[:tokens].reshape(x.shape)),
-        "history": at_table.rearranged(lambda array: array[tokens:].reshape(past.shape)),
+        "history": at_table.rearranged(lambda array: _delayed(array[tokens:-1].reshape(past.shape), -dropped)),
         "weight": _shaped(dweight, weight.shape),
         "bias": dz.sum(0),
     }
 
 
-def new_history(x, history, cu_seqlens=None):
+def new_history(x, history, cu_seqlens=None, has_history=None, rewind=None):
     """Exact, in the history's dtype."""
-    new, rows = history.copy(), _as_rows(x).astype(history.dtype)
+    new, rows = _delayed(history, _dropped(history, has_history, rewind)), _as_rows(x).astype(history.dtype)
     for number, (start, stop) in enumerate(itertools.pairwise(_offsets(x, cu_seqlens))):
-        new[number] = np.concatenate([history[number], rows[start:stop]])[stop - start :]
+        new[number] = np.concatenate([new[number], rows[start:stop]])[stop - start :]
     return new
 
 

@@ -8,8 +8,10 @@ import pytest
 from jax import P
 
 import cupy_act as ca
-from tests.deltanet.cases import FIELDS, conv, decay, l2, on_each_kind, packed, rms
+from tests.deltanet.cases import FIELDS, conv, decay, l2, on_each_kind, packed, resumed, rms, with_ids
 from tests.deltanet.reference import new_history
+from tests.deltanet.test_conv_serving import Pooled
+from tests.frameworks.test_jax_handler import partitioned_as_for_a_gpu
 from tests.support.backends import Jax
 from tests.support.cases import STAR_RELU, normal
 from tests.support.compare import assert_same_bits
@@ -117,11 +119,22 @@ def sharded_cases():
     yield packed(width=8), along(P(None, None, "b"), *like_x, "history") | channels, True
     yield conv(shape, history=3), along(P("a", "b"), *like_x), False
     yield packed(tokens=36, width=8), along(P(None, "a"), *like_x), False
+    yield resumed(conv(shape, history=3)), along(P("a"), *like_x, "history", "has_history", "rewind"), True
+    yield with_ids(conv(shape)), along(P("a"), *like_x, "sequence_ids"), True
     yield l2(shape), along(P("a", "b"), *like_x), True
     yield rms(shape), along(P("a", "b"), *like_x), True
     yield rms(shape), along(P("a", None, "b"), *like_x) | channels, False
     yield decay(shape, heads=8), along(P("a", None, "b"), *like_x) | channels, True
     yield decay(shape, heads=1), along(P("a", None, "b"), *like_x), False
+
+
+def check_a_sharded_pool():
+    """Sequences on different devices write to one pool, whose shards must not be added up."""
+    pooled = Pooled(conv((4, 1, 8), history=3), slots=np.array([5, -1, 0, 2], np.int32))
+    specs = {"x": P("a", None, "b"), "history": P(None, None, "b"), "slots": P("a")}
+    given = {name: jax.device_put(array, specs.get(name, P())) for name, array in pooled.case.inputs.items()}
+    with partitioned_as_for_a_gpu():
+        pooled.assert_right(*jax.device_get(ca.causal_conv1d(**given, return_history=True)))
 
 
 def on_four_devices():
@@ -140,6 +153,8 @@ def on_four_devices():
                 case.assert_right(jax.device_get(program(given)))
             collectives = set(re.findall(r" (all-[a-z-]+|collective-[a-z]+)\(", program.as_text()))
             assert not stays or collectives <= {"all-reduce"}, (case.op, specs, collectives)
+        with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (kind, kind))):
+            check_a_sharded_pool()
     print(jax.device_count())
 
 

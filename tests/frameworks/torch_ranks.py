@@ -185,6 +185,7 @@ def deltanet_checks():
         "convolution by batch and channel": case(conv, tiles),
         "convolution, compiled": case(conv, tiles, run=compiled),
         "convolution by time": case(conv, {"x": [SECOND]}, local=False),
+        "resumed convolution by batch and channel": case(deltanet.resumed(conv), tiles),
         "packed convolution by channel": case(packed, channels),
         "packed convolution by time": case(packed, {"x": [SECOND]}, local=False),
         "l2_norm by rows": case(deltanet.l2(shape), {"x": [FIRST, SECOND]}),

@@ -29,6 +29,7 @@ WIDTH = st.one_of(
     st.integers(1, 140),
     st.sampled_from([3, 0, 1, 2, 4, 255, 257, 1234, 2051, 8200, 16392]),
 )
+_PLACE_NAN = ("cu_seqlens", "rewind", "sequence_ids")  # in a case with one, some values are NaN and must stay put
 MOST_ELEMENTS = 40_000
 PARAMETERS = sorted({"up_cap", *(name for s in (*SUBJECTS.values(), BLEND) for name in s.function.parameters)})
 WITH_PARAMETERS = [BLEND, *(SUBJECTS[name] for name in ("snake", "xielu", "situ_glu", "leaky_relu", "swiglu"))]
@@ -178,9 +179,9 @@ def _varied(draw, case, optional=()):
     for name, array in case.arrays.items():
         if name in optional and sometimes(draw, 3):
             continue
-        if name not in ("x", "gate", "history", "cu_seqlens") and sometimes(draw, 3):
+        if name not in ("x", "gate", "history") and array.dtype in DTYPES and sometimes(draw, 3):
             array = array.astype(draw(DTYPE))
-        arrays[name] = stored(draw, array, may_broadcast="cu_seqlens" not in case.arrays)
+        arrays[name] = stored(draw, array, may_broadcast=case.arrays.keys().isdisjoint(_PLACE_NAN))
     return deltanet.Case(case.op, arrays, case.options)
 
 
@@ -198,6 +199,12 @@ def conv(draw, least_first=0):
         case = case.having(cu_seqlens=offsets.astype(draw(COUNT_DTYPE)))
     else:
         case = deltanet.conv(shape, dtype, taps, history)
+    if history is not None and sometimes(draw):
+        case = deltanet.resumed(case, draw(st.integers(0, 9)))
+    elif history is None and "cu_seqlens" not in case.arrays and sometimes(draw):
+        case = deltanet.with_ids(case, draw(COUNT_DTYPE), draw(st.integers(0, 9)))
+    if sometimes(draw, 3):
+        case = case.stored(lambda array: permuted(array, (0, 2, 1))).using(order=pick(draw, "K", "C"))
     if sometimes(draw, 3):
         case = case.having(weight=case.arrays["weight"][:, None])
     return _varied(draw, case.using(activation=_inner_activation(draw)), ["bias"])

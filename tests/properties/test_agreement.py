@@ -18,7 +18,7 @@ from tests.properties.calls import pick, sometimes, stored
 from tests.properties.search import copies, on_devices, search
 from tests.support import checks
 from tests.support.backends import BACKENDS, NumPy
-from tests.support.cases import F32, blank
+from tests.support.cases import F32, blank, normal
 from tests.support.compare import assert_same_bits
 
 pytestmark = [on_devices, copies]
@@ -115,6 +115,8 @@ def test_deltanet(device, family, copy):
         wrt, return_output = some_of(draw, case.differentiable) or ("x",), sometimes(draw)
         out = stored(draw, case.blank("y")) if sometimes(draw, 3) else None
         history = case.arrays.get("history")
+        if history is not None and sometimes(draw):
+            case = case.having(dhistory_out=stored(draw, normal(history.shape, history.dtype, 6)))
         keywords = {"return_history": True} if history is not None and sometimes(draw) else {}
         note(case.op, case.arrays | {"out": out}, wrt=wrt, return_output=return_output, **case.keywords, **keywords)
         with both_backends(draw, device) as backends:
@@ -123,12 +125,16 @@ def test_deltanet(device, family, copy):
                 y = case.forward(backend, out=backend.put(out), **keywords)
                 if keywords:
                     y, new = y
-                    expected = new_history(case.arrays["x"], history, case.arrays.get("cu_seqlens"))
+                    more = map(case.arrays.get, ("cu_seqlens", "has_history", "rewind"))
+                    expected = new_history(case.arrays["x"], history, *more)
                     assert_same_bits(backend.get(new), expected)
                 case.assert_right({"y": backend.get(y)})
                 backend.assert_unwritten(but=[] if out is None else [out])
 
     search(check, 6)
+
+
+PER_SEQUENCE = ("has_history", "rewind", "sequence_ids")
 
 
 def first_rows(arrays, size):
@@ -140,7 +146,7 @@ def first_rows(arrays, size):
         is_per_slab = name in ("bias", "up_bias", *calls.PARAMETERS) and array.ndim == 2 and "group_sizes" not in arrays
         if name in ("row_scale", "row_mask"):
             cut[name] = array[: size * len(array) // shape[0]]
-        elif is_per_slab or name in ("x", "up", "dy", "gate", "history", "row_counts"):
+        elif is_per_slab or name in ("x", "up", "dy", "gate", "history", "row_counts", *PER_SEQUENCE):
             cut[name] = array[:size]
     if "group_sizes" in arrays:
         ends = np.minimum(np.cumsum(arrays["group_sizes"]), size * math.prod(shape[1:-1]))

@@ -9,6 +9,7 @@ from pathlib import Path
 import hypothesis
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 from tests.properties import calls, routes
 from tests.properties.calls import pick, sometimes, stored
@@ -78,11 +79,16 @@ def deltanet(draw):
     if method == "forward":
         del arrays["dy"]
         if "history" in arrays:
+            if sometimes(draw):
+                arrays["slots"] = np.array(draw(st.permutations(range(-1, len(arrays["history"])))))[1:]
             arrays["history_out"] = buffer_for(draw, arrays["history"], arrays["history"])
         if sometimes(draw):
             arrays["out_y"] = buffer_for(draw, case.blank("y"), arrays["x"])
     elif method == "backward" and sometimes(draw):
         arrays["out_x"] = buffer_for(draw, arrays["x"], arrays["x"], arrays["dy"])
+    elif method == "autograd" and case.op.name == "causal_conv1d":
+        # The compiler gives dy y's layout, and the order of the convolution's sums depends on the layouts.
+        arrays["dy"], options["order"] = arrays["dy"].copy(), "C"
     return case.op, method, options, arrays
 
 

@@ -96,15 +96,31 @@ class DeltaNet(Job):
         self._case(option).assert_right(self.download(backend, results))
 
 
+class Serving(DeltaNet):
+    """A convolution whose rows are sequences of one token, with histories in a pool."""
+
+    def __init__(self, rows, seed):
+        super().__init__(lambda shape: deltanet.resumed(deltanet.conv((rows, 1, 64), history=4)), rows, seed)
+        self.arrays = self.case.inputs | {
+            "history": self.arrays["history"][::-1].copy(),
+            "slots": np.arange(rows)[::-1].copy(),
+        }
+
+    def run(self, given, option=2, out=None):
+        return {"y": ca.causal_conv1d(**given, out=out and out["y"], **self._case(option).keywords)}
+
+
 def make_job(name, rows=37, seed=0):
     if name == "activation":
         return Activation(rows, seed)
     if name == "learning":
         return Learning(rows, seed)
+    if name == "serving":
+        return Serving(rows, seed)
     if name in fp8.FORMATS:
         return Quantize(fp8.FORMATS[name], rows, seed)
     return DeltaNet(getattr(deltanet, name), rows, seed)
 
 
-NAMES = ("activation", "learning", "128", "row", "tensor", "conv", "l2", "rms", "decay")
+NAMES = ("activation", "learning", "128", "row", "tensor", "conv", "serving", "l2", "rms", "decay")
 on_each_job = pytest.mark.parametrize("name", NAMES)

@@ -37,6 +37,17 @@ CALLS = {
         _floats(x=(1, 6, 2), weight=(2, 1, 3), history=(3, 2, 2)) | {"cu_seqlens": np.array([0, 1, 1, 5])},
         {"activation": "silu"},
     ),
+    "resumed convolution": (
+        ca.causal_conv1d,
+        _floats(x=(2, 2, 1), weight=(1, 3), history=(2, 3, 1))
+        | {"has_history": np.array([True, False]), "rewind": np.array([1, 0])},
+        {"activation": "silu"},
+    ),
+    "convolution with ids": (
+        ca.causal_conv1d,
+        _floats(x=(1, 5, 1), weight=(1, 3)) | {"sequence_ids": np.array([[0, 1, 0, -1, 0]])},
+        {"activation": "silu"},
+    ),
     "l2 norm": (ca.l2_norm, _floats(x=(2, 3)), {}),
     "gated norm": (ca.gated_rms_norm, _floats(x=(2, 3), gate=(2, 3), weight=(3,)), {"weight_offset": 1}),
     "decay gate": (ca.decay_gate, _floats(x=(2, 4), a_log=(2,), dt_bias=(4,)), {}),

@@ -114,6 +114,14 @@ class Work(ABC):
     def put(self, name: str, values: Any) -> None:
         """Makes a result at once, from values of its shape and dtype."""
 
+    def update(self, name: str, original: Any, index: Any, rows: Any, wanted: Any) -> None:
+        """Makes a result by `put_rows`: in its kept buffer itself, or else in a copy of `original`."""
+        if name not in self.kept:
+            self.put(name, self.xp.copy(original))
+        table = self.kept.get(name, self.arrays.get(name))
+        is_empty = surely(table.shape[0] == 0) or surely(rows.shape[0] == 0)
+        self.arrays[name] = table if is_empty else self.xp.put_rows(table, index, rows, wanted)
+
     def add_result(self, name: str, spec: Spec, kept: Any = None) -> None:
         """One on the way to the call's own."""
         self.results[name] = spec

@@ -82,6 +82,11 @@ class Namespace:
                 table[index[first]] += run.sum(0, table.dtype)
         return table
 
+    def put_rows(self, table: Any, index: Any, rows: Any, wanted: Any) -> Any:
+        """`table`, changed in place if arrays can be, with each wanted row at its index. All indices are in range."""
+        table[index[wanted]] = rows[wanted]
+        return table
+
     def assign(self, buffer: Any, values: Any) -> None:
         """Converts, if it must."""
         buffer[...] = values

@@ -1,7 +1,8 @@
 """The forward and the backward call of the convolution."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from ..._core.arrays import Spec, Specs, Views
 from ..._core.family import Family
@@ -14,7 +15,7 @@ from .formula import Conv
 
 class _Kernels(Conv):
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
-        return plan.convolution(self, views, target)
+        return plan.convolution(self, views, kept, target)
 
     def compute(self, work: Work) -> None:
         from . import portable
@@ -28,6 +29,8 @@ class ConvForward(_Kernels, Forward):
 
     # Not None asks for the new history. It is as long as `history`, or else as its buffer, or else at least this long.
     history_length: int | None = None
+    detach_history: bool = True
+    pooled: bool = False  # the call has slots
 
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
         return ("y",) if self.history_length is None else ("y", "history_out")
@@ -36,6 +39,8 @@ class ConvForward(_Kernels, Forward):
         y = self.y_spec(inputs)
         if self.history_length is None:
             return {"y": y}
+        if "sequence_ids" in inputs:
+            self.refuse_with_ids("history_out or return_history")
         fresh = Spec(self.history_shape(inputs, self.history_length), y.dtype)
         return {"y": y, "history_out": inputs.get("history", fresh)}
 
@@ -47,7 +52,22 @@ class ConvForward(_Kernels, Forward):
     def out_label(self, result: str) -> str:
         return "out" if result == "y" else result
 
+    def kept(self, outs: Any) -> frozenset[str]:
+        """The rows of a pool that no slot names."""
+        return frozenset({"history_out"}.intersection(outs))
+
+    def updates(self) -> Mapping[str, str]:
+        return {"history_out": "history"} if self.pooled and self.history_length is not None else {}
+
+    def carriers(self) -> tuple[str, ...]:
+        return ("y",) if self.detach_history or self.history_length is None else ("y", "history_out")
+
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
+        if self.pooled:
+            raise ValueError(
+                f"{self.name}: slots cannot be used where a gradient is needed; pass the pool's rows as history, "
+                "or turn gradients off"
+            )
         return ConvBackward.of(self, wrt=wrt)
 
 

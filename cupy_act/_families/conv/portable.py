@@ -5,11 +5,11 @@
 
 from typing import Any
 
-from ..._core.arrays import surely
+from ..._core.arrays import Spec, surely
 from ..._core.dtypes import math_dtype
 from ..._core.expressions.evaluate import curve
 from ..._core.portable import Arrays, Block, Frame, Grid, Work
-from .formula import MAX_TAPS, Conv
+from .formula import MAX_TAPS, PER_SEQUENCE, Conv, sequence_count
 
 
 class _Convolution:
@@ -25,6 +25,29 @@ class _Convolution:
         if "cu_seqlens" in work.inputs:
             ends = xp.counts(self.arrays["cu_seqlens"][1:], self.tokens)
             self.offsets = xp.running_max(xp.concatenate([xp.count(0, 1), ends]))
+        self.pool, self.slots, self.has_slot, self.dropped = self.arrays.get("history"), None, None, None
+        if any(name in work.inputs for name in PER_SEQUENCE):
+            self._select_histories()
+
+    def _select_histories(self) -> None:
+        """Replaces `history` with what each sequence sees of it, and notes how many entries each has dropped."""
+        xp, arrays, (pool, length, width) = self.xp, self.arrays, self.work.inputs["history"].shape
+        sequences = xp.count(0, sequence_count(self.work.inputs))
+        dropped = xp.counts(arrays["rewind"], length) if "rewind" in arrays else 0 * sequences
+        if "has_history" in arrays:
+            dropped = xp.where(arrays["has_history"] != 0, dropped, length)
+        if "slots" in arrays:
+            self.has_slot = (arrays["slots"] >= 0) & (xp.counts(arrays["slots"], pool) < pool)
+            self.slots = xp.where(self.has_slot, xp.counts(arrays["slots"], pool), 0)
+            dropped = xp.where(self.has_slot, dropped, length)
+        self.dropped = dropped[:, None]
+        times = xp.count(0, length) - self.dropped
+        if not self.formula.reads_history:
+            del arrays["history"]
+        elif self.slots is None:
+            arrays["history"] = self.each_at(self.pool, times, times >= 0)
+        else:
+            arrays["history"] = self.picked(self.pool, self.slots[:, None], times, times >= 0, width)
 
     def only(self, where: Any, values: Any) -> Any:
         """`values` [sequences, time, channels], with 0 at the times outside `where`."""
@@ -44,11 +67,25 @@ class _Convolution:
 
     def gathered(self, name: str, block: Block, first: Any, times: Any, where: Any) -> Any:
         """`array[first, times]` for the block's channels, or 0 outside `where`, where the indices may be anything."""
-        array = self.arrays.get(name)
+        array = self.arrays[name][:, :, block.box[2]] if name in self.arrays else None
+        return self.picked(array, first, times, where, block.shape[2])
+
+    def picked(self, array: Any, first: Any, times: Any, where: Any, width: int) -> Any:
         if array is None or surely(array.shape[0] == 0) or surely(array.shape[1] == 0):
-            return self.xp.full((*where.shape, block.shape[2]), 0, self.math)
-        values = array[:, :, block.box[2]][self.xp.where(where, first, 0), self.xp.where(where, times, 0)]
+            return self.xp.full((*where.shape, width), 0, self.math)
+        values = array[self.xp.where(where, first, 0), self.xp.where(where, times, 0)]
         return self.only(where[..., None], self.xp.convert(values, self.math))
+
+    def each_at(self, rows: Any, times: Any, where: Any) -> Any:
+        """Each of `rows` at its own times, or 0 outside `where`. Unlike `picked`, this can be sharded by sequence."""
+        if surely(rows.shape[1] == 0):
+            return self.xp.full((*where.shape, rows.shape[2]), 0, self.math)
+        values = self.xp.take_along_axis(rows, self.xp.where(where, times, 0)[..., None], 1)
+        return self.only(where[..., None], self.xp.convert(values, self.math))
+
+    def own(self, name: str, block: Block, times: Any, where: Any) -> Any:
+        """Of an array whose first axis is the block's."""
+        return self.each_at(self.arrays[name][block.box[0], :, block.box[2]], times, where)
 
     def respond(self, block: Block, taps: list[Any], dy: Any, live: Any) -> Arrays:
         """y, and the gradient at the activation's input, as far as they are needed."""
@@ -81,6 +118,9 @@ class _Convolution:
             past = self.cut("history", block, length - reach, length) if has_past else self.zeros(block, reach)
             window = xp.concatenate([past[:, begin:], window], 1)
         taps = [window[:, k : k + end - begin] for k in range(reach + 1)]
+        if "sequence_ids" in self.arrays:
+            masks = self._same_ids(block, begin, end)
+            return [self.only(mask, tap) for mask, tap in zip(masks, taps, strict=True)], masks
         if offsets is None:
             return taps, [None] * len(taps)
 
@@ -96,6 +136,23 @@ class _Convolution:
                 taps[k] = xp.where(counts[k], tap, past) if length else self.only(counts[k], tap)
         return taps, counts
 
+    def _same_ids(self, block: Block, begin: int, end: int) -> list[Any]:
+        reach, tokens = self.reach, end - begin
+        ids = self.arrays["sequence_ids"][block.box[0], max(begin - reach, 0) : end, None]
+        if begin < reach:
+            before = self.xp.full((block.shape[0], reach - begin, 1), -1, self.work.inputs["sequence_ids"].dtype)
+            ids = self.xp.concatenate([before, ids], 1)
+        return [(ids[:, k : k + tokens] == ids[:, reach:]) & (ids[:, reach:] >= 0) for k in range(reach + 1)]
+
+    def _place_of_tokens(self, block: Block) -> tuple[Any, Any, Any]:
+        """Each one's sequence, its time counted from that one's end, and whether it belongs to any."""
+        times = block.positions(1)[..., 0] + 0 * block.positions(0)[..., 0]
+        if self.offsets is None:
+            return block.positions(0)[..., 0] + 0 * times, times - self.tokens, times >= 0
+        live = times < self.offsets[-1]
+        sequence = self.xp.where(live, self.xp.searchsorted(self.offsets[1:], times, side="right"), -1)
+        return sequence, times - self.offsets[sequence + 1], live
+
     def of_tokens(self, block: Block) -> Arrays:
         wanted, begin, end, own = self.work.results, block.box[1].start, block.box[1].stop, block.shape[1]
         if "dx" in wanted:  # which also takes the next few tokens' gradients
@@ -106,33 +163,42 @@ class _Convolution:
         terms = {"dbias" if name == "dz" else name: values[:, :own] for name, values in found.items()}
         if "dx" in wanted:
             terms["dx"] = self.spread(block, found["dz"], counts, own)
+            if "dhistory_out" in self.arrays:
+                sequence, from_end, live = self._place_of_tokens(block)
+                rows = self.arrays["dhistory_out"].shape[1] + from_end
+                terms["dx"] = terms["dx"] + self.gathered("dhistory_out", block, sequence, rows, live & (rows >= 0))
+        if self.has_slot is not None and not surely(self.has_slot.shape[0] == 0):
+            terms["y"] = self.only(self.has_slot[self._place_of_tokens(block)[0]][..., None], terms["y"])
         if "dweight" in wanted:
             terms |= {f"d{name}": terms["dbias"] * tap[:, :own] for name, tap in zip(self.weights, taps, strict=True)}
         return terms
 
-    def _sequences(self, block: Block) -> tuple[Any, Any, Any]:
-        """The batch, the first token and the length of each."""
+    def _sequences(self, block: Block) -> tuple[Any, Any]:
+        """The first token and the length of each."""
         number = block.positions(0)[..., 0]
         if self.offsets is None:
-            return number, 0 * number, 0 * number + self.tokens
-        return 0 * number, self.offsets[number], self.offsets[number + 1] - self.offsets[number]
+            return 0 * number, 0 * number + self.tokens
+        return self.offsets[number], self.offsets[number + 1] - self.offsets[number]
 
     def _read(self, name: str, block: Block, times: Any) -> Any:
         """At times that count from each sequence's start. Before it, x goes on in the history."""
-        batch, start, length = self._sequences(block)
+        start, length = self._sequences(block)
         times = times + 0 * length
-        values = self.gathered(name, block, batch, start + times, (times >= 0) & (times < length))
+        exists = (times >= 0) & (times < length)
+        if self.offsets is None:
+            values = self.own(name, block, times, exists)
+        else:
+            values = self.gathered(name, block, 0 * start, start + times, exists)
         if name != "x" or "history" not in self.arrays:
             return values
-        past = self.gathered(
-            "history", block, block.positions(0)[..., 0], self.arrays["history"].shape[1] + times, times < 0
-        )
+        past = self.own("history", block, self.arrays["history"].shape[1] + times, times < 0)
         return self.xp.where(times[..., None] < 0, past, values)
 
     def of_histories(self, block: Block) -> Arrays:
-        xp, reach, kept, lengths = self.xp, self.reach, block.shape[1], self._sequences(block)[2]
+        xp, reach, kept, lengths = self.xp, self.reach, block.shape[1], self._sequences(block)[1]
         if "dy" not in self.arrays:
-            return {"history_out": self._read("x", block, lengths - kept + xp.count(0, kept))}
+            new = self._read("x", block, lengths - kept + xp.count(0, kept))
+            return {"history_out": new, "new rows": new}
         window, times = self._read("x", block, xp.count(-reach, reach)), xp.count(0, reach)
         taps, live = [window[:, k : k + reach] for k in range(reach + 1)], (times < lengths)[..., None]
         dz = xp.concatenate(
@@ -140,7 +206,13 @@ class _Convolution:
         )
         times = xp.count(-reach, reach)
         newest = self.spread(block, dz, [((times >= 0) & (times < lengths))[..., None]] * len(taps), reach)
-        return {"dhistory": xp.concatenate([self.zeros(block, kept - reach), newest], 1)}
+        gradient, rows = xp.concatenate([self.zeros(block, kept - reach), newest], 1), xp.count(0, kept)
+        if "dhistory_out" in self.arrays:
+            gradient = gradient + self.own("dhistory_out", block, rows - lengths, rows >= lengths)
+        if self.dropped is not None:
+            rows = rows + self.dropped[block.box[0]]
+            gradient = self.each_at(gradient, rows, rows < kept)
+        return {"dhistory": gradient}
 
 
 def convolution(formula: Conv, work: Work) -> None:
@@ -150,5 +222,10 @@ def convolution(formula: Conv, work: Work) -> None:
     work.map(Grid(like_x.shape, conv.math, least_rows=2 * MAX_TAPS), conv.reads, writes, conv.of_tokens)
     # Last, because the new history may overwrite the old one.
     for name in work.results.keys() & {"history_out", "dhistory"}:
-        shape = work.results[name].shape
+        shape, dtype, _ = work.results[name]
+        if conv.slots is not None:
+            name, shape = "new rows", (sequence_count(work.inputs), *shape[1:])
+            work.add_result(name, Spec(shape, dtype))
         work.map(Grid(shape, conv.math, whole=(-2,)), conv.reads, {name: Frame(shape)}, conv.of_histories)
+        if conv.slots is not None:
+            work.update("history_out", conv.pool, conv.slots, work.arrays[name], conv.has_slot)

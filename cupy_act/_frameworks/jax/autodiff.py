@@ -38,24 +38,25 @@ def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arra
     everything = differentiable(training, arrays)
     results = {name: everything[name] for name in results_of(family, specs_of(arrays))}
     saved = {name: everything.get(f"saved_{name}", array) for name, array in arrays.items()}
-    # Only y has a tangent. A call without one, as quantize is, gives all its results tangents that raise when used.
-    carriers = ["y"] if "y" in results else [name for name in results if str(results[name].dtype) not in INTEGERS]
-    types = _types_of(results)
+    # A call without a y, as quantize is, gives all its results tangents that raise when used.
+    carriers = family.carriers() if "y" in results else [n for n in results if str(results[n].dtype) not in INTEGERS]
+    types = _types_of({name: results[name] for name in carriers})
 
-    def push(saved: Arrays, tangents: Arrays) -> Any:
+    def push(saved: Arrays, tangents: Arrays) -> Arrays:
         training.backward(tuple(tangents), str(inputs["x"].dtype))  # raises for a call that has no gradient
-        return _portable_tangents(family, {"y": types["y"]}, saved, tangents)["y"]
+        return _portable_tangents(family, types, saved, tangents)
 
     pull = functools.partial(_gradients, training, inputs)
-    return results, {name: Linear(push, pull, types[name])(saved, tangents) for name in carriers}
+    return results, Linear(push, pull, types)(saved, tangents)
 
 
-def _gradients(training: Family, inputs: Types, saved: Arrays, dy: Any, wrt: tuple[str, ...]) -> Arrays:
+def _gradients(training: Family, inputs: Types, saved: Arrays, cotangents: Arrays, wrt: tuple[str, ...]) -> Arrays:
     backward = training.backward(wrt, str(inputs["x"].dtype))
     # Inside shard_map, the gradient of an array that all devices share is a sum over them.
     varying = {name: type_.manual_axis_type.varying for name, type_ in inputs.items()}
     sums = {f"d{name}": in_mesh_order(frozenset().union(*varying.values()) - varying[name]) for name in wrt}
-    parts, mesh = differentiable(with_unrounded(backward, sums), saved | {"dy": dy}), explicit_mesh(saved)
+    arrays = saved | {f"d{name}": cotangent for name, cotangent in cotangents.items()}
+    parts, mesh = differentiable(with_unrounded(backward, sums), arrays), explicit_mesh(saved)
     gradients = {}
     for name in wrt:
         total = summed(parts[f"d{name}"], sums[f"d{name}"], inputs[name].dtype)

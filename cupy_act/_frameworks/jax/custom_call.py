@@ -107,21 +107,24 @@ def lower_for_gpu(
         workspace = workspace_bound(family, inputs, sizes or Target())
     else:
         views = {name: View.of(name, spec) for name, spec in {**inputs, **results}.items()}
-        plan_for = functools.partial(family.plan, views, frozenset())
+        plan_for = functools.partial(family.plan, views, frozenset(family.updates()))
         workspace = plan_for(sizes or Target()).workspace_bytes
         _load_kernels(plan_for, ctx.module_context)
     buffers = list(results)
     if workspace != 0:
         buffers.append(WORKSPACE)
         ctx = ctx.replace(avals_out=[*ctx.avals_out, _like(ctx.avals_in[0], Spec((workspace,), "uint8"))])
-    values = jax.ffi.ffi_lowering(target)(ctx, *operands, call=handler.attribute(call, inputs, buffers))
+    # XLA copies such an input first, unless it was donated or has no further use.
+    aliases = {list(inputs).index(source): buffers.index(name) for name, source in family.updates().items()}
+    lowering = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
+    values = lowering(ctx, *operands, call=handler.attribute(call, inputs, buffers))
     return list(values)[: len(results)]
 
 
 def workspace_bound(family: Family, inputs: Specs, target: Target) -> Any:
     """Bytes enough for the call's plan at any value of its symbolic sizes. The handler checks that they are."""
     x = inputs["x"].shape
-    groups = sum(math.prod(inputs[name].shape) for name in family.counts & inputs.keys())
+    groups = sum(math.prod(inputs[name].shape) for name in (family.counts - family.row_ids) & inputs.keys())
     # Alignment, each group's offset, and two sums for each row that is too wide for a thread block.
     bound = 1024 + 8 * groups + math.prod(x) // 64
     if family.is_gradient:

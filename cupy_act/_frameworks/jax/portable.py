@@ -62,6 +62,9 @@ class JaxNamespace(Namespace):
     def add_rows(self, table: Any, index: Any, rows: Any) -> Any:
         return table.at[index].add(rows, indices_are_sorted=True)
 
+    def put_rows(self, table: Any, index: Any, rows: Any, wanted: Any) -> Any:
+        return table.at[jnp.where(wanted, index, table.shape[0])].set(rows, mode="drop")
+
 
 def computed(family: Family, arrays: Arrays, inputs: Specs, results: Specs, style: str) -> Arrays:
     # The caller may have turned these off for code of their own.

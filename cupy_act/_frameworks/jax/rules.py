@@ -82,26 +82,29 @@ batching.fancy_primitive_batchers[_call] = _call_batched
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Linear:
-    """The map from some inputs' tangents to one result's. Forward mode runs `push`, and reverse mode only `pull`."""
+    """The map from some inputs' tangents to some results'. Forward mode runs `push`, and reverse mode only `pull`."""
 
-    push: Callable[[Arrays, Arrays], Any]  # (residuals, tangents) -> the result's tangent
-    pull: Callable[[Arrays, Any, tuple[str, ...]], Arrays]  # (residuals, cotangent, names) -> those inputs' cotangents
-    result_type: Any
+    push: Callable[[Arrays, Arrays], Arrays]  # (residuals, tangents) -> the results' tangents
+    pull: Callable[[Arrays, Arrays, tuple[str, ...]], Arrays]  # (residuals, cotangents, names) -> those inputs' own
+    result_types: Arrays
 
-    def __call__(self, residuals: Arrays, tangents: Arrays) -> Any:
+    def __call__(self, residuals: Arrays, tangents: Arrays) -> Arrays:
         operands, tree = jax.tree.flatten((residuals, tangents))
-        return _linear.bind(*operands, linear=self, tree=tree)
+        return dict(zip(self.result_types, _linear.bind(*operands, linear=self, tree=tree), strict=True))
 
 
 def _push(*operands: Any, linear: Linear, tree: Any) -> Any:
-    return linear.push(*tree.unflatten(operands))
+    found = linear.push(*tree.unflatten(operands))
+    return [found[name] for name in linear.result_types]
 
 
-def _result_type(*operands: Any, linear: Linear, tree: Any) -> Any:
+def _result_types(*operands: Any, linear: Linear, tree: Any) -> Any:
     """A `vmap` with `spmd_axis_name` makes the operands vary over more axes of a `shard_map`."""
-    manual = linear.result_type.manual_axis_type
-    varying = manual.varying.union(*(operand.manual_axis_type.varying for operand in operands))
-    return linear.result_type.update(manual_axis_type=manual.update(varying=varying))
+    varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
+    return [
+        type_.update(manual_axis_type=type_.manual_axis_type.update(varying=type_.manual_axis_type.varying | varying))
+        for type_ in linear.result_types.values()
+    ]
 
 
 def _linear_jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
@@ -109,10 +112,13 @@ def _linear_jvp(operands: Sequence[Any], tangents: Sequence[Any], **params: Any)
     return partial_jvp(lambda values: _push(*values.values(), **params), dict(enumerate(operands)), moving)
 
 
-def _transpose(cotangent: Any, *operands: Any, linear: Linear, tree: Any) -> list[Any]:
+def _transpose(cotangents: Any, *operands: Any, linear: Linear, tree: Any) -> list[Any]:
     residuals, tangents = tree.unflatten(operands)
     wrt = tuple([name for name, tangent in tangents.items() if ad.is_undefined_primal(tangent)])
-    found = {} if type(cotangent) is ad.Zero else linear.pull(residuals, cotangent, wrt)
+    found: Arrays = {}
+    if not all(type(cotangent) is ad.Zero for cotangent in cotangents):
+        given = dict(zip(linear.result_types, map(ad.instantiate_zeros, cotangents), strict=True))
+        found = linear.pull(residuals, given, wrt)
     return [None] * len(residuals) + [found.get(name) for name in tangents]
 
 
@@ -121,7 +127,7 @@ def _linear_batched(
 ) -> tuple[Any, Any]:
     """It stays a `Linear`, so that the gradient of a `vmap` is the `vmap` of `pull`."""
     if all(dim is None for dim in dims):
-        return linear(*tree.unflatten(operands)), None
+        return list(linear(*tree.unflatten(operands)).values()), [None] * len(linear.result_types)
     residual_dims, tangent_dims = tree.unflatten(dims)
     varying = tree.unflatten(map(varying_axes, operands))[1]
 
@@ -135,15 +141,16 @@ def _linear_batched(
         each = _mapped(axis, lambda saved, dy: linear.pull(saved, dy, wrt), residual_dims, 0)(residuals, cotangent)
         return {name: unbatched(name, batch) for name, batch in each.items()}
 
-    result_type = unmapped_aval(axis.size, 0, linear.result_type, axis.explicit_mesh_axis)
+    types = {n: unmapped_aval(axis.size, 0, t, axis.explicit_mesh_axis) for n, t in linear.result_types.items()}
     push = _mapped(axis, linear.push, residual_dims, tangent_dims)
-    return Linear(push, pull, result_type)(*tree.unflatten(operands)), 0
+    return list(Linear(push, pull, types)(*tree.unflatten(operands)).values()), [0] * len(types)
 
 
 _linear = Primitive("cupy_act_tangent")
+_linear.multiple_results = True
 _linear.def_impl(_push)
-_linear.def_abstract_eval(_result_type)
-mlir.register_lowering(_linear, mlir.lower_fun(_push, multiple_results=False))
+_linear.def_abstract_eval(_result_types)
+mlir.register_lowering(_linear, mlir.lower_fun(_push))
 ad.primitive_jvps[_linear] = _linear_jvp
 ad.primitive_transposes[_linear] = _transpose
 batching.fancy_primitive_batchers[_linear] = _linear_batched

@@ -24,6 +24,7 @@ class Recording(NamedTuple):
     is_gradient: bool
     stand_ins: tuple[tuple[int, int], ...]  # the position of an input, and of the result that is saved in its place
     constants: tuple[int, ...]  # the positions of the results without a gradient
+    more_gradients: tuple[str, ...]  # what the backward call takes after "dy"
 
 
 def training_call(call: str, /) -> str:
@@ -40,8 +41,10 @@ def _recording(call: str, /, inputs: tuple[str, ...], for_training: bool) -> Rec
     results = family.result_names(inputs)
     stand_ins = {i: results.index(f"saved_{name}") for i, name in enumerate(inputs) if f"saved_{name}" in results}
     # Stand-ins stay in the graph, or a second derivative through them would silently be zero.
-    constants = [i for i, n in enumerate(results) if not (family.is_gradient or n == "y" or i in stand_ins.values())]
-    return Recording(call, inputs, results, family.is_gradient, tuple(stand_ins.items()), tuple(constants))
+    carriers = results if family.is_gradient else family.carriers()
+    constants = [i for i, name in enumerate(results) if name not in carriers and i not in stand_ins.values()]
+    more = () if family.is_gradient else tuple(f"d{name}" for name in carriers[1:])
+    return Recording(call, inputs, results, family.is_gradient, tuple(stand_ins.items()), tuple(constants), more)
 
 
 def recording_of(call: str, inputs: tuple[str, ...], for_training: bool) -> Recording:
@@ -56,7 +59,7 @@ def remember(ctx: Any, recording: Recording, run: Runner, inputs: Sequence[Tenso
     """`run` will make the backward call."""
     ctx.call, ctx.inputs, ctx.x_dtype, ctx.run = recording.call, recording.inputs, inputs[0].dtype, run
     ctx.differentiable_results = recording.results if recording.is_gradient else None
-    saved = list(inputs)
+    ctx.more_gradients, saved = recording.more_gradients, list(inputs)
     for position, result in recording.stand_ins:
         saved[position] = results[result]
         if getattr(inputs[position], "activation_offloading", False):  # Megatron's offloading hook reads it
@@ -76,6 +79,8 @@ def gradients(ctx: Any, needed: Sequence[bool], incoming: Sequence[Tensor | None
     if (dy := incoming[0]) is None:
         return [None] * len(needed)
     arrays = dict(zip(ctx.inputs, ctx.saved_tensors, strict=True), dy=dy)
+    if ctx.more_gradients:  # such a call has no constants, so autograd gives zeros for a result that was not used
+        arrays.update(zip(ctx.more_gradients, incoming[1:], strict=True))
     results = (invoke if is_dynamo() else ctx.run)(call, arrays, {})
     return [results.get("d" + name) for name in ctx.inputs]
 

@@ -37,6 +37,12 @@ class TorchNamespace(Namespace):
     def convert(self, array: Tensor, dtype: str) -> Tensor:
         return array.to(getattr(torch, dtype))
 
+    def copy(self, array: Tensor) -> Tensor:
+        return array.clone()
+
+    def take_along_axis(self, array: Tensor, index: Tensor, axis: int) -> Tensor:
+        return array.gather(axis, index.expand(*array.shape[:axis], -1, *array.shape[axis + 1 :]))
+
     def reinterpret(self, array: Tensor, dtype: str) -> Tensor:
         return array if array.dtype == getattr(torch, dtype) else array.view(getattr(torch, dtype))
 
@@ -49,6 +55,12 @@ class TorchNamespace(Namespace):
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         # Each adds in a fixed order only on these devices.
         return table.index_put((index,), rows, accumulate=True) if table.is_cuda else table.index_add(0, index, rows)
+
+    def put_rows(self, table: Tensor, index: Tensor, rows: Tensor, wanted: Tensor) -> Tensor:
+        """No write can be dropped, so an unwanted one repeats a wanted one, or else stores what is there already."""
+        source = torch.where(wanted, self.count(0, len(index)), wanted.int().argmax())
+        index, is_wanted = index[source], wanted[source].reshape(-1, *[1] * (rows.ndim - 1))
+        return table.index_put_((index,), torch.where(is_wanted, rows[source], table[index]))
 
     def assign(self, buffer: Tensor, values: Tensor) -> None:
         buffer.copy_(values)

@@ -17,7 +17,7 @@ from .portable import TorchNamespace
 
 
 def results_of(call: str, arrays: Arrays, outs: Arrays, style: str = "whole") -> Arrays:
-    """Nothing is written, and the results may be views of each other."""
+    """Nothing is written but a pool, and the results may be views of each other."""
     family, x = family_of(call), arrays["x"]
     results, inputs = checked_results(call, arrays, outs), {name: spec_of(t) for name, t in arrays.items()}
     on_device = {name: tensor.to(x.device) if name in family.counts else tensor for name, tensor in arrays.items()}
@@ -39,8 +39,11 @@ def on_another_device(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     _check_counts_on_host(call, arrays)
     refuse_overlaps(call, outs)
     # Copies, because an operator's results must have the strides that it declares, and memory of their own.
-    results = {name: new_like(arrays["x"], specs[name]).copy_(t) for name, t in results_of(call, arrays, outs).items()}
-    return results | {name: out.copy_(results[name].view(out.dtype)) for name, out in outs.items()}
+    made = {name: t for name, t in results_of(call, arrays, outs).items() if t is not outs.get(name)}
+    results = {name: new_like(arrays["x"], specs[name]).copy_(t) for name, t in made.items()}
+    for name in outs.keys() & results.keys():
+        outs[name].copy_(results[name].view(outs[name].dtype))
+    return results | outs
 
 
 def differentiable(call: str, arrays: Arrays) -> Arrays:
@@ -57,7 +60,8 @@ def differentiable(call: str, arrays: Arrays) -> Arrays:
     specs = checked_results(call, arrays, {})
     _check_counts_on_host(call, arrays)
     results = results_of(call, arrays, {}, "differentiated")
-    return {n: laid_out(t if family.is_gradient or n == "y" else t.detach(), specs[n]) for n, t in results.items()}
+    carriers = results if family.is_gradient else family.carriers()
+    return {name: laid_out(t if name in carriers else t.detach(), specs[name]) for name, t in results.items()}
 
 
 def pulled_back(call: str, arrays: Arrays, wrt: Sequence[str], incoming: Arrays) -> Sequence[Tensor | None]:

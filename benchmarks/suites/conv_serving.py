@@ -1,0 +1,170 @@
+"""The convolution in bfloat16 on the layouts and the states that serving uses.
+
+causal-conv1d, vLLM and SGLang are not timed here. The best of their times on an H100 80GB HBM3 are the bounds.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import cupy_act as ca
+
+from ..activation import Arrays
+from ..bench import Bench
+from ..check import WrongResultError, check_elements, sample_rows
+from ..harness import OURS, Case, Contender, Target, Trial, at_most, share_of_limit, times_fastest_peer
+
+BATCH, TOKENS, CHANNELS, TAPS = 4, 4096, 8192, 4
+LAYERS = 48  # Steps rotate over their states, so that a state is not still in the cache.
+DTYPE = torch.bfloat16
+# Microseconds of the best peer. For a step: by the state's layout, for each of STEP_BATCHES.
+PEERS = {"BSD/fwd": 204, "BSD/bwd": 428, "BDS/fwd": 184, "BDS/bwd": 274}
+STEP_BATCHES = (1, 64, 256)
+STEP_PEERS = {"B3D": (1.32, 4.30, 13.3), "BD3": (1.53, 5.2, 15.6), "BD4": (1.80, 8.2, 26.7)}
+
+
+def _near(peer: float) -> Target:
+    return at_most(round(max(1.05 * peer, peer + 0.2), 2))
+
+
+def _stored(bench: Bench, role: str, shape: tuple[int, ...], time_last: bool) -> torch.Tensor:
+    """[..., time, channels]"""
+    if not time_last:
+        return bench.random(role, shape, DTYPE)
+    return bench.random(role, (*shape[:-2], shape[-1], shape[-2]), DTYPE).mT
+
+
+def _filter(bench: Bench, channels: int) -> Arrays:
+    shapes = {"weight": (channels, TAPS), "bias": (channels,)}
+    return {name: bench.random(name, shape, DTYPE) / 4 for name, shape in shapes.items()}
+
+
+def _formula(arrays: Arrays) -> torch.Tensor:
+    x, weight = arrays["x"], arrays["weight"]
+    line = torch.cat([arrays["history"][:, 1 - TAPS :], x], 1) if "history" in arrays else F.pad(x, (0, 0, TAPS - 1, 0))
+    return F.silu(sum(line[:, tap : tap + x.shape[1]] * weight[:, tap] for tap in range(TAPS)) + arrays["bias"])
+
+
+def _some_channels(name: str, array: torch.Tensor) -> torch.Tensor:
+    axis = 0 if name in ("weight", "bias") else 2
+    return array.index_select(axis, sample_rows(array.shape[axis], array.device))
+
+
+def _check(arrays: Arrays, results: Arrays) -> None:
+    """`arrays` has a history as it was before the call."""
+    inputs = {name: _some_channels(name, array).double() for name, array in arrays.items()}
+    dy = inputs.pop("dy", None)
+    y, pull_back = torch.func.vjp(_formula, inputs)
+    for name, expected in ({"y": y} if dy is None else pull_back(dy)[0]).items():
+        check_elements(name, _some_channels(name, results[name]), expected)
+    if "history_out" in results:
+        line = torch.cat([arrays["history"], arrays["x"]], 1) if "history" in arrays else arrays["x"]
+        if not torch.equal(results["history_out"], line[:, -results["history_out"].shape[1] :]):
+            raise WrongResultError("the new history is not the last inputs")
+
+
+def _timed(bench: Bench, name: str, prepare: Callable[[], Trial], traffic: int, *targets: Target) -> Case:
+    measure, ours = partial(bench.device_time, traffic=traffic), Contender(OURS, prepare, 1.0, name)
+    return Case(name, ours, measure, (), targets, traffic=traffic, rounds=bench.rounds)
+
+
+@dataclass(frozen=True)
+class Training:
+    """Each layout is "BSD" or "BDS". The result has x's, unless `order` is "C"."""
+
+    x: str
+    dy: str | None = None
+    order: str = "K"
+    tokens: int = TOKENS
+
+    def prepare(self, bench: Bench) -> Trial:
+        shape = (2, 19, 24) if bench.smoke else (BATCH, self.tokens, CHANNELS)
+        layouts = {"x": self.x} | ({"dy": self.dy} if self.dy else {})
+        arrays = {name: _stored(bench, name, shape, layout == "BDS") for name, layout in layouts.items()}
+        arrays |= _filter(bench, shape[2])
+        options: dict[str, Any] = {"order": self.order}
+
+        def run() -> Arrays:
+            if self.dy is None:
+                return {"y": ca.causal_conv1d(**arrays, **options)}
+            return vars(ca.causal_conv1d.backward(**arrays, **options))
+
+        return Trial(run, partial(_check, arrays))
+
+    def case(self, bench: Bench, name: str, *targets: Target) -> Case:
+        traffic = BATCH * self.tokens * CHANNELS * DTYPE.itemsize * (3 if self.dy else 2)
+        return _timed(bench, name, partial(self.prepare, bench), traffic, *targets)
+
+
+def step(bench: Bench, layout: str, batch: int, with_slots: bool) -> Trial:
+    layers, batch, channels = (2, min(batch, 3), 24) if bench.smoke else (LAYERS, batch, CHANNELS)
+    length = 4 if layout == "BD4" else 3
+    states = _stored(bench, "states", (layers, batch, length, channels), layout != "B3D").clone().unbind()
+    arrays = {"x": bench.random("x", (batch, 1, channels), DTYPE), **_filter(bench, channels)}
+    rows = torch.randperm(batch, generator=torch.Generator().manual_seed(0)).to(bench.device, torch.int32)
+    slots, turns = rows if with_slots else None, itertools.cycle(states)
+
+    def used(state: torch.Tensor) -> torch.Tensor:
+        return state[rows] if with_slots else state.clone()
+
+    def run() -> Arrays:
+        state = next(turns)
+        return {"y": ca.causal_conv1d(**arrays, history=state, history_out=state, slots=slots)}
+
+    before = used(states[0])  # The check is of the first call.
+    return Trial(run, lambda results: _check(arrays | {"history": before}, results | {"history_out": used(states[0])}))
+
+
+def long_history(bench: Bench, in_place: bool) -> Trial:
+    """A chunk of 16 tokens after a history of 4096."""
+    length, channels = (40, 24) if bench.smoke else (TOKENS, CHANNELS)
+    arrays = {"x": bench.random("x", (1, 16, channels), DTYPE), **_filter(bench, channels)}
+    before = bench.random("history", (1, length, channels), DTYPE)
+    state = before.clone()
+
+    def run() -> Arrays:
+        y, after = ca.causal_conv1d(
+            **arrays, history=state, history_out=state if in_place else None, return_history=True
+        )
+        return {"y": y, "history_out": after}
+
+    return Trial(run, partial(_check, arrays | {"history": before}))
+
+
+def _steps(bench: Bench) -> Iterator[Case]:
+    for layout, times in STEP_PEERS.items():
+        for batch, peer in zip(STEP_BATCHES, times, strict=True):
+            traffic = batch * CHANNELS * DTYPE.itemsize * (10 if layout == "BD4" else 8)
+            name, prepare = f"step/{layout}/{batch}", partial(step, bench, layout, batch)
+            # Few calls would keep their states in the cache, so every step is timed as a small call.
+            measure = partial(bench.device_time, traffic=0)
+            plain = replace(_timed(bench, name, partial(prepare, False), traffic, _near(peer)), measure=measure)
+            yield plain
+            pooled = _timed(bench, f"{name}/slots", partial(prepare, True), traffic, times_fastest_peer(1.05))
+            yield replace(pooled, measure=measure, peers=(replace(plain.ours, name="no slots", compile_seconds=0.0),))
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    for name, peer in PEERS.items():
+        layout, direction = name.split("/")
+        shares = [share_of_limit(0.92 if direction == "fwd" else 0.88)] if layout == "BDS" else []
+        yield Training(layout, layout if direction == "bwd" else None).case(bench, name, _near(peer), *shares)
+    others = {
+        "BDS/fwd/4095_tokens": Training("BDS", tokens=4095),
+        "BDS/bwd/4095_tokens": Training("BDS", "BDS", tokens=4095),
+        "BDS/fwd/order_C": Training("BDS", order="C"),
+        "BDS/bwd/order_C": Training("BDS", "BSD", order="C"),
+        "BDS/bwd/dy_BSD": Training("BDS", "BSD"),
+        "BSD/bwd/dy_BDS": Training("BSD", "BDS"),
+    }
+    for name, call in others.items():
+        yield call.case(bench, name, share_of_limit(0.85))
+    yield from _steps(bench)
+    for name, in_place in (("history_4096", False), ("history_4096/in_place", True)):
+        traffic = 2 * TOKENS * CHANNELS * DTYPE.itemsize
+        yield _timed(bench, name, partial(long_history, bench, in_place), traffic, share_of_limit(0.85))

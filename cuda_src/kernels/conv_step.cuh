@@ -1,0 +1,70 @@
+// A decoding step: a few tokens after a short history. A thread holds both in registers for its channels of one
+// sequence, so all of its loads are in flight together, and the history can be updated in place.
+#pragma once
+#include "common/math.cuh"
+#include "common/tile.cuh"
+#include "kernels/conv_parts.cuh"
+
+// A history of Length entries. A Woven one is stored [D, Length] without gaps, and moves as one long row.
+template <int Length, bool Woven, class Array, class Columns, class Index> struct Entries {
+  static constexpr int size = Columns::size;
+  const Array& array;
+  Columns lane;
+  Index slot;
+
+  template <class Math> DEVICE void load(Math (*values)[size]) const {
+    if constexpr (Woven) {
+      auto all = array.load(lane.template times<Length>(), Row<Index>{slot});
+      UNROLL for (int i = 0; i < size * Length; ++i) values[i % Length][i / Length] = all.template get<Math>(i);
+    } else {
+      UNROLL for (int j = 0; j < Length; ++j) unpack(array.load(lane, Row<Index, 2>{slot, j}), values[j]);
+    }
+  }
+
+  template <class Math> DEVICE void store(const Math (*values)[size]) const {
+    if constexpr (Woven) {
+      Math all[size * Length];
+      UNROLL for (int i = 0; i < size * Length; ++i) all[i] = values[i % Length][i / Length];
+      array.store(lane.template times<Length>(), Row<Index>{slot}, all);
+    } else {
+      UNROLL for (int j = 0; j < Length; ++j) array.store(lane, Row<Index, 2>{slot, j}, values[j]);
+    }
+  }
+};
+
+template <class P> DEVICE void conv_step(const P& p) {
+  using Index = typename P::Index;
+  using Math = typename P::Math;
+  using Columns = typename Tile<P>::Columns;
+  using Old = Entries<P::length, P::history_is_woven, decltype(P::history), Columns, Index>;
+  using New = Entries<P::length, P::history_out_is_woven, decltype(P::history_out), Columns, Index>;
+  constexpr int size = Columns::size, taps = P::taps, length = P::length, tokens = P::tokens;
+
+  Tile<P> tile(p);
+  Index sequence = tile.band.begin + Index(threadIdx.y);
+  if (sequence >= tile.band.end || !tile.lane.has(0)) return;
+
+  Past<P> past(p, sequence);
+  Math line[length + tokens][size] = {};  // the history, then x
+  UNROLL for (int t = 0; t < tokens; ++t) unpack(p.x.load(tile.lane, Row<Index, 2>{sequence, t}), line[length + t]);
+  Filter<P, Columns> filter(p, tile.lane);
+  if (!past.is_padding && past.holds(-1)) {
+    Old{p.history, tile.lane, past.slot}.load(line);
+    if constexpr (P::has_rewind) {
+      KEEP_ROLLED for (Index dropped = past.kept; dropped < length; ++dropped)
+        UNROLL for (int j = length - 1; j >= 0; --j)
+          UNROLL for (int i = 0; i < size; ++i) line[j][i] = j ? line[j - (j > 0)][i] : 0;
+    }
+  }
+  if (!past.is_padding) New{p.history_out, tile.lane, past.slot}.store(line + tokens);
+
+  UNROLL for (int t = 0; t < tokens; ++t) {
+    Math y[size];
+    UNROLL for (int i = 0; i < size; ++i) {
+      Math z = filter.bias[i];
+      UNROLL for (int k = 0; k < taps; ++k) z += filter.weight[k][i] * line[length + t - taps + 1 + k][i];
+      y[i] = past.is_padding ? 0 : p.function(z).value;
+    }
+    p.y.store(tile.lane, Row<Index, 2>{sequence, t}, y);
+  }
+}

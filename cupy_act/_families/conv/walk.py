@@ -1,0 +1,82 @@
+"""The launch of kernels/causal_conv1d.cuh, which takes any call and is quickest where the channels are adjacent."""
+
+from ..._core.arrays import ceil_div, round_up
+from ..._core.dtypes import ITEMSIZE
+from ..._core.plan import Launch
+from ..._cuda import fields, summing, tiling
+from ..._cuda.tiling import Columns, Tiling
+from . import tuning
+from .formula import MAX_TAPS
+from .operands import HISTORIES, LIKE_X, Operands
+
+
+def walk(call: Operands, finishes_history: bool) -> Launch:
+    channels = call.channels(4)
+    chunk = tiling.common_chunk(call.like_x, channels)
+    columns = Columns.spread(call.width, chunk, channels)
+
+    # Tokens in flight, as registers allow.
+    is_roomy = chunk == channels and chunk * call.views["x"].itemsize <= 8 and "sequence_ids" not in call.views
+    batch = (6 if call.is_backward else 8) if is_roomy else 4
+    length = _piece_length(call, columns)
+    tiles = _tiling(call, columns, call.piece_count(length))
+    if call.sums_per_channel and call.target.processors and length == tuning.BACKWARD_LENGTH:
+        length = _fitted_length(call, tiles, batch)
+    count = call.piece_count(length)
+    bands = ceil_div(count, tiles.height)
+
+    return tiling.launch_tiles(
+        "causal_conv1d",
+        tiles,
+        tiling.even_bands(tiles.height)._replace(count=lambda _: bands),
+        (1,),
+        types=call.types,
+        constants={**call.constants, "batch": batch if call.tokens > 1 else 1, "finishes_history": finishes_history},
+        members={
+            **call.matrices(LIKE_X + HISTORIES, chunk),
+            **call.filter(chunk),
+            "ids": fields.values(call.views.get("sequence_ids")),
+            "pieces": call.pieces(length),
+            "piece_count": fields.integer(count),
+            **call.past(),
+            **call.sums(bands, chunk),
+        },
+        functions=[call.function],
+        shared_bytes=tiles.threads * columns.per_thread * call.taps * ITEMSIZE[call.math] * bool(call.sums_per_channel),
+        resident=tuning.BACKWARD_THREADS if call.is_backward else 768,
+    )
+
+
+def _piece_length(call: Operands, columns: Columns) -> int:
+    """Long, since each piece reads its neighbours' edges again, while the threads' steps fill the GPU.
+
+    Never below the taps: only a sequence's first piece may reach back into its history.
+    """
+    length = tuning.BACKWARD_LENGTH if call.is_backward else tuning.FORWARD_LENGTH
+    steps = call.batch * call.tokens * columns.threads
+    while length > MAX_TAPS and steps < length * call.target.busy_blocks * tiling.SMALL_BLOCK_THREADS:
+        length //= 2
+    return length
+
+
+def _fitted_length(call: Operands, tiles: Tiling, batch: int) -> int:
+    """Backward's blocks are few and slow, so their last wave should be full. Longer pieces need less workspace."""
+    per_wave = call.target.processors * tuning.BACKWARD_THREADS // tiling.SMALL_BLOCK_THREADS
+
+    def steps(length: int) -> int:
+        blocks = ceil_div(call.piece_count(length), tiles.height) * tiles.tiles
+        return ceil_div(blocks, per_wave) * (length + tuning.STEPS_TO_START)
+
+    shortest = tuning.BACKWARD_LENGTH
+    if call.is_packed:
+        return min(shortest, 2 * shortest, key=steps)
+    return min(range(round_up(shortest, batch), 6 * shortest, batch), key=steps)
+
+
+def _tiling(call: Operands, columns: Columns, pieces: int) -> Tiling:
+    band_bytes = call.width * call.sums_per_channel * ITEMSIZE[call.math]
+    if not band_bytes:
+        return tiling.independent(columns, 2 * tiling.WARP)
+    across = min(columns.threads, tiling.WARP)
+    down = tiling.rows_down(across, tiling.SMALL_BLOCK_THREADS)
+    return summing.within_budget(Tiling(columns, across, down, down), pieces, band_bytes, call.target)

@@ -1,0 +1,128 @@
+"""The causal convolution."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from .._core.results import Grads
+from .._families.conv import ConvForward
+from .._frameworks import constant, run
+from .builtin import silu
+from .deltanet import _function, _given, _Layer, _text_of
+from .op import Op
+from .options import flag, one_of
+
+
+def _conv_call(
+    name: str,
+    /,
+    activation: str | None,
+    return_history: Any,
+    has_buffer: bool = False,
+    detach_history: Any = True,
+    order: Any = "C",
+    pool: str | None = None,
+) -> str:
+    """`pool` names the argument that tells the pool's size, in a call with slots."""
+    wants_history = flag(f"{name}: return_history", return_history) or has_buffer
+    return ConvForward(
+        name=name,
+        history_length=0 if wants_history else None,
+        detach_history=flag(f"{name}: detach_history", detach_history),
+        order=one_of("C", "K")(f"{name}: order", order),
+        pooled=pool is not None,
+        reads_history=pool != "history_out",
+        **_function(name, activation),
+    ).text
+
+
+class CausalConv1d(_Layer):
+    """y[t] = activation(bias + sum over i of weight[:, i] * x[t - K + 1 + i]), for each channel on its own.
+
+    x               [B, S, D], with any strides
+    weight, bias    [D, K] or [D, 1, K], with K from 1 to 8; [D]
+    activation      a unary op, or None
+    cu_seqlens      [sequences + 1] offsets, rising from 0, of sequences packed into B = 1; later tokens are padding
+    sequence_ids    [B, S]; a tap counts only if its token has the output's id, and a negative id is padding
+    history         [sequences, L, D] with L >= K - 1, newest last: x before each sequence, which is 0 without it
+    history_out     receives each sequence's last L inputs; it may be `history` itself
+    return_history  return y and that new history
+    detach_history  False lets the returned history carry a gradient
+    slots           [sequences] rows of `history` and `history_out`, which are then pools; a negative one is padding
+    has_history     [sequences] bools; where false, the history counts as zeros
+    rewind          [sequences] how many of the history's newest entries are dropped first
+    order           "K" gives y and dx the order of x's axes in memory
+    """
+
+    name = "causal_conv1d"
+
+    def __call__(
+        self,
+        x: Any,
+        weight: Any,
+        bias: Any = None,
+        *,
+        activation: Op | str | None = silu,
+        cu_seqlens: Any = None,
+        history: Any = None,
+        history_out: Any = None,
+        return_history: bool = False,
+        slots: Any = None,
+        has_history: Any = None,
+        rewind: Any = None,
+        sequence_ids: Any = None,
+        detach_history: bool = True,
+        order: Literal["C", "K"] = "C",
+        out: Any = None,
+    ) -> Any:
+        # A decoding step is bound by the host, so an argument that is not used must cost next to nothing.
+        options: dict[str, Any] = {"activation": _text_of(self.name, activation), "return_history": return_history}
+        arrays, outs = {"x": x, "weight": weight}, {} if out is None else {"y": out}
+        if history_out is not None:
+            options["has_buffer"], outs["history_out"] = True, history_out
+        if detach_history is not True or type(order) is not str or order != "C":
+            options["detach_history"], options["order"] = detach_history, order
+        if slots is not None:
+            options["pool"] = "history_out" if history is None else "history"
+            history = history_out if history is None else history
+        _given(arrays, bias=bias, cu_seqlens=cu_seqlens, history=history)
+        if not (slots is None and has_history is None and rewind is None and sequence_ids is None):
+            _given(arrays, slots=slots, has_history=has_history, rewind=rewind, sequence_ids=sequence_ids)
+        results = run(constant(_conv_call, self.name, options), arrays, outs)
+        return (results["y"], results["history_out"]) if return_history else results["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        weight: Any,
+        bias: Any = None,
+        *,
+        activation: Op | str | None = silu,
+        cu_seqlens: Any = None,
+        history: Any = None,
+        return_history: bool = False,
+        slots: Any = None,
+        has_history: Any = None,
+        rewind: Any = None,
+        sequence_ids: Any = None,
+        detach_history: bool = True,
+        order: Literal["C", "K"] = "C",
+        dhistory_out: Any = None,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+    ) -> Grads:
+        """The gradients of x, weight, bias and history.
+
+        `dhistory_out` is the gradient of the returned history, if it carries one. `slots` is refused.
+        """
+        options: dict[str, Any] = {"activation": _text_of(self.name, activation), "return_history": return_history}
+        if detach_history is not True or type(order) is not str or order != "C" or slots is not None:
+            options.update(detach_history=detach_history, order=order, pool=None if slots is None else "history")
+        arrays = _given({"x": x, "dy": dy, "weight": weight}, bias=bias, cu_seqlens=cu_seqlens, history=history)
+        if not (has_history is None and rewind is None and sequence_ids is None and dhistory_out is None):
+            _given(arrays, has_history=has_history, rewind=rewind, sequence_ids=sequence_ids, dhistory_out=dhistory_out)
+        return self._backward(constant(_conv_call, self.name, options), arrays, wrt, return_output, out)
+
+
+causal_conv1d = CausalConv1d()
