@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import CPU, Shape, dense_strides
+from .._core.arrays import CPU, Shape, Spec, dense_strides
 from .._core.dtypes import NUMPY, Array, name_of
 from .._core.family import Family, family_of
 from .adapter import Allocator
@@ -25,6 +25,10 @@ class _Integers(np.ndarray[Any, Any]):
     """Integers that the checks take for float64. The NumPy code converts them block by block, as it reads them."""
 
 
+def _dtype(array: Array) -> Any:
+    return NUMPY["float64"] if type(array) is _Integers else array.dtype
+
+
 def _empty(shape: Shape, strides: Shape, dtype: Any) -> Array:
     if strides == dense_strides(shape):
         return np.empty(shape, dtype)
@@ -40,8 +44,10 @@ class NumpyAdapter(Eager):
         self.address, self.stream = operator.attrgetter("ctypes.data"), lambda device: 0
 
     def describe(self, array: Array) -> tuple[Any, Any, Any, Any, int]:
-        dtype = NUMPY["float64"] if type(array) is _Integers else array.dtype
-        return array.shape, array.strides, dtype, CPU, self.address(array)
+        return array.shape, array.strides, _dtype(array), CPU, self.address(array)
+
+    def spec(self, array: Array) -> Spec:
+        return Spec(array.shape, name_of(_dtype(array)))  # without the address, which is slow to get
 
     def allocator(self, device: int) -> Allocator:
         return _empty
@@ -60,7 +66,8 @@ ADAPTER = NumpyAdapter()
 
 
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    if not outs and all(type(array) is np.ndarray for array in arrays.values()):
+    are_plain = all(type(array) is np.ndarray for array in arrays.values())
+    if are_plain and all(type(out) is np.ndarray and out.flags.writeable for out in outs.values()):
         return _execute(call, arrays, outs)
     if any(framework_of(array) == "jax" and adapter_module("jax").is_traced(array) for array in arrays.values()):
         return adapter_module("jax").run(call, arrays, outs)  # as JAX's own functions do with a NumPy array

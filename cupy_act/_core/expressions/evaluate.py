@@ -117,7 +117,9 @@ def _curve(function: str, parameters: tuple[float, ...], wanted: tuple[str, ...]
     return Terms(graph, {name: {"value": value, "slope": slope}[name] for name in wanted}, {"x"})
 
 
-def curve(block: Block, function: str, parameters: tuple[float, ...], x: Any, *wanted: str) -> dict[str, Any]:
+def curve(
+    block: Block, function: str, parameters: tuple[float, ...], x: Any, *wanted: str, into: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """A function's "value" or "slope" at x, or both."""
     program = _program(block.xp.style, block.math, _curve, function, parameters, wanted)
-    return program.run(block, {"x": x}, tuple(x.shape), {})
+    return program.run(block, {"x": x}, tuple(x.shape), into or {})

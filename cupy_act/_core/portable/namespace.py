@@ -58,6 +58,10 @@ class Namespace:
     def convert(self, array: Any, dtype: str) -> Any:
         return array.astype(NUMPY[dtype], copy=False)
 
+    def dense(self, array: Any) -> Any:
+        """Row-major, where arrays have strides."""
+        return np.ascontiguousarray(array) if self.library is np else array
+
     def reinterpret(self, array: Any, dtype: str) -> Any:
         """The same bits, as another dtype of the same size."""
         return array.view(NUMPY[dtype])

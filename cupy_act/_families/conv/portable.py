@@ -3,7 +3,9 @@
 `taps[k]` is what the weight k multiplies: each token's predecessor from `reach - k` steps before.
 """
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ..._core.arrays import Spec, surely
 from ..._core.dtypes import math_dtype
@@ -12,21 +14,28 @@ from ..._core.portable import Arrays, Block, Frame, Grid, Work
 from .formula import MAX_TAPS, PER_SEQUENCE, Conv, sequence_count
 
 
+class _Tap(NamedTuple):
+    """It is `values`, but at the times outside `counts` it is `others`. In blocks, those have only these few times."""
+
+    values: Any
+    counts: Any = None
+    others: Any = 0
+
+
 class _Convolution:
     def __init__(self, formula: Conv, work: Work) -> None:
         self.formula, self.work, self.xp, self.arrays = formula, work, work.xp, work.arrays
         xp, (shape, dtype, _) = work.xp, work.inputs["x"]
         self.math, self.tokens, self.reach = math_dtype(dtype), shape[1], int(work.inputs["weight"].shape[-1]) - 1
-        self.weights = [f"weight {k}" for k in range(self.reach + 1)]
-        self.reads = dict.fromkeys((*self.weights, "bias"), Frame(shape[2:]))
-        weight = xp.convert(self.arrays["weight"], self.math).reshape((shape[2], self.reach + 1))
-        self.arrays |= {name: 1 * weight[:, k] for k, name in enumerate(self.weights)}  # dense copies multiply faster
+        weight = xp.convert(self.arrays["weight"], self.math).reshape((shape[2], self.reach + 1)).T
+        self.weight = xp.dense(weight)
+        self.bias = xp.convert(self.arrays["bias"], self.math) if "bias" in self.arrays else None
         self.offsets = None
         if "cu_seqlens" in work.inputs:
             ends = xp.counts(self.arrays["cu_seqlens"][1:], self.tokens)
             self.offsets = xp.running_max(xp.concatenate([xp.count(0, 1), ends]))
         self.pool, self.slots, self.has_slot, self.dropped = self.arrays.get("history"), None, None, None
-        if any(name in work.inputs for name in PER_SEQUENCE):
+        if not work.inputs.keys().isdisjoint(PER_SEQUENCE):
             self._select_histories()
 
     def _select_histories(self) -> None:
@@ -49,15 +58,29 @@ class _Convolution:
         else:
             arrays["history"] = self.picked(self.pool, self.slots[:, None], times, times >= 0, width)
 
-    def only(self, where: Any, values: Any) -> Any:
-        """`values` [sequences, time, channels], with 0 at the times outside `where`."""
+    def only(self, where: Any, values: Any, is_spare: bool = True) -> Any:
+        """`values` [sequences, time, channels], with 0 at the times outside `where`. Spare ones may be overwritten."""
         if where is None or self.xp.surely_all(where):
             return values
         if not self.xp.in_blocks:
             return self.xp.where(where, values, 0)
-        values = 1 * values
+        values = values if is_spare else self.xp.copy(values)
         values[~where[..., 0]] = 0  # several times quicker than `where`
         return values
+
+    def product(self, tap: _Tap, factor: Any, out: Any = None) -> Any:
+        """With weights, or with an array of the tap's shape. Only a block uses `out`."""
+        xp, (values, counts, others) = self.xp, tap
+        if not xp.in_blocks:
+            return factor * (values if counts is None else xp.where(counts, values, others))
+        out = xp.multiply(factor, values, out=out)
+        if counts is not None:
+            times = ~counts[..., 0]
+            out[times] = (factor if factor.ndim == 1 else factor[times]) * others
+        return out
+
+    def plus(self, spare: Any, values: Any) -> Any:
+        return self.xp.add(spare, values, out=spare) if self.xp.in_blocks else spare + values
 
     def zeros(self, block: Block, times: int) -> Any:
         return self.xp.full((block.shape[0], times, block.shape[2]), 0, self.math)
@@ -78,8 +101,8 @@ class _Convolution:
 
     def each_at(self, rows: Any, times: Any, where: Any) -> Any:
         """Each of `rows` at its own times, or 0 outside `where`. Unlike `picked`, this can be sharded by sequence."""
-        if surely(rows.shape[1] == 0):
-            return self.xp.full((*where.shape, rows.shape[2]), 0, self.math)
+        if self.xp.in_blocks or surely(rows.shape[1] == 0):  # a block copies whole rows far quicker
+            return self.picked(rows, self.xp.count(0, rows.shape[0])[:, None], times, where, rows.shape[2])
         values = self.xp.take_along_axis(rows, self.xp.where(where, times, 0)[..., None], 1)
         return self.only(where[..., None], self.xp.convert(values, self.math))
 
@@ -87,54 +110,74 @@ class _Convolution:
         """Of an array whose first axis is the block's."""
         return self.each_at(self.arrays[name][block.box[0], :, block.box[2]], times, where)
 
-    def respond(self, block: Block, taps: list[Any], dy: Any, live: Any) -> Arrays:
+    def respond(self, block: Block, taps: list[_Tap], dy: Any, live: Any) -> Arrays:
         """y, and the gradient at the activation's input, as far as they are needed."""
-        z = block[self.weights[0]] * taps[0]
-        for name, tap in zip(self.weights[1:], taps[1:], strict=True):
-            z = z + block[name] * tap
-        z = self.only(live, z + block["bias"] if "bias" in block else z)
+        weight, key = self.weight[:, block.box[2]], tuple(taps[0].values.shape) if self.xp.in_blocks else None
+        z, term = block.scratch.get(key, (None, None))
+        z = self.product(taps[0], weight[0], z)
+        for k in range(1, len(taps)):
+            z = self.plus(z, term := self.product(taps[k], weight[k], term))
+        block.scratch[key] = z, term
+        z = self.only(live, z if self.bias is None else self.plus(z, self.bias[block.box[2]]))
         wanted = ("value",) * ("y" in self.work.results) + ("slope",) * (dy is not None)
-        f = curve(block, self.formula.function, self.formula.parameters, z, *wanted)
-        terms = {"y": self.only(live, f["value"])} if "value" in f else {}
+        into = {"value": block.into["y"]} if dy is None and "y" in block.into else {}
+        f = curve(block, self.formula.function, self.formula.parameters, z, *wanted, into=into)
+        terms = {"y": self.only(live, f["value"], is_spare=False)} if "value" in f else {}
         return terms if dy is None else terms | {"dz": self.only(live, f["slope"] * dy)}
 
     def spread(self, block: Block, dz: Any, counts: list[Any], times: int) -> Any:
         """The gradient of the first `times` tokens. `counts[k]` tells where tap k is a token of the same sequence."""
-        total = None
-        for k, name in enumerate(self.weights):
-            terms, back = self.only(counts[k], block[name] * dz), self.reach - k
-            if not surely(terms.shape[1] >= back + times):
-                terms = self.xp.concatenate([terms, self.zeros(block, back)], 1)
-            total = terms[:, back : back + times] if total is None else total + terms[:, back : back + times]
+        xp, weight, total = self.xp, self.weight[:, block.box[2]], None
+        for k in range(self.reach, -1, -1):
+            terms, back = self.only(counts[k], weight[k] * dz), self.reach - k
+            if total is None:
+                total = terms[:, :times]
+            elif xp.in_blocks:
+                terms = terms[:, back : back + times]
+                self.plus(total[:, : terms.shape[1]], terms)
+            else:
+                total = total + xp.concatenate([terms, self.zeros(block, back)], 1)[:, back : back + times]
         return total
 
-    def taps(self, block: Block, begin: int, end: int) -> tuple[list[Any], list[Any]]:
-        """And the `counts` of `spread`. The last of them tells the tokens from the padding."""
-        xp, reach, offsets = self.xp, self.reach, self.offsets
+    def _predecessors(self, block: Block, begin: int, end: int) -> list[Any]:
+        """x, from `reach` steps before to none. Before its start comes an unpacked history, or zeros."""
+        reach, tokens = self.reach, end - begin
         window = self.cut("x", block, max(begin - reach, 0), end)
-        length = self.arrays["history"].shape[1] if "history" in self.arrays else 0
         if begin < reach:
-            has_past = offsets is None and "history" in self.arrays
-            past = self.cut("history", block, length - reach, length) if has_past else self.zeros(block, reach)
-            window = xp.concatenate([past[:, begin:], window], 1)
-        taps = [window[:, k : k + end - begin] for k in range(reach + 1)]
+            if self.offsets is None and "history" in self.arrays:
+                length = self.arrays["history"].shape[1]
+                past = self.cut("history", block, length - reach + begin, length)
+            else:
+                past = self.zeros(block, reach - begin)
+            if surely(end == 1):  # a decoding step needs no copy
+                return [*[past[:, k : k + 1] for k in range(reach)], window]
+            window = self.xp.concatenate([past, window], 1)
+        return [window[:, k : k + tokens] for k in range(reach + 1)]
+
+    def taps(self, block: Block, begin: int, end: int) -> list[_Tap]:
+        """The `counts` of the last tell the tokens from the padding."""
+        xp, reach, offsets, shifted = self.xp, self.reach, self.offsets, self._predecessors(block, begin, end)
         if "sequence_ids" in self.arrays:
-            masks = self._same_ids(block, begin, end)
-            return [self.only(mask, tap) for mask, tap in zip(masks, taps, strict=True)], masks
+            return list(map(_Tap, shifted, self._same_ids(block, begin, end)))
+        taps = list(map(_Tap, shifted))
         if offsets is None:
-            return taps, [None] * len(taps)
+            return taps
 
         times = xp.count(begin, end).reshape((1, end - begin))
         sequence = xp.searchsorted(offsets[1:], times, side="right")
         since, live = times - offsets[sequence], times < offsets[-1]
-        counts: list[Any] = [None] * len(taps)
-        for k, tap in enumerate(taps):
-            if not xp.surely_all(is_own := live & (since >= reach - k)):
-                counts[k] = is_own[..., None]
-                if length:
-                    past = self.gathered("history", block, sequence, length + since - (reach - k), live & ~is_own)
-                taps[k] = xp.where(counts[k], tap, past) if length else self.only(counts[k], tap)
-        return taps, counts
+        has_padding = not xp.surely_all(live)
+        if not has_padding and xp.surely_all(since >= reach):
+            return taps
+        for k, values in enumerate(shifted[: reach + has_padding]):
+            is_own, past, rows = live & (since >= reach - k), 0, since - (reach - k)
+            if "history" in self.arrays and not has_padding:
+                past = xp.convert(self.arrays["history"][sequence[~is_own], rows[~is_own], block.box[2]], self.math)
+            elif "history" in self.arrays:
+                place = [sequence, rows + self.arrays["history"].shape[1], live & ~is_own]
+                past = self.gathered("history", block, *([part[~is_own] for part in place] if xp.in_blocks else place))
+            taps[k] = _Tap(values, is_own[..., None], past)
+        return taps
 
     def _same_ids(self, block: Block, begin: int, end: int) -> list[Any]:
         reach, tokens = self.reach, end - begin
@@ -153,12 +196,20 @@ class _Convolution:
         sequence = self.xp.where(live, self.xp.searchsorted(self.offsets[1:], times, side="right"), -1)
         return sequence, times - self.offsets[sequence + 1], live
 
-    def of_tokens(self, block: Block) -> Arrays:
+    def forward(self, block: Block) -> Any:
+        taps = self.taps(block, block.box[1].start, block.box[1].stop)
+        y = self.respond(block, taps, None, taps[-1].counts)["y"]
+        if self.has_slot is not None and not surely(self.has_slot.shape[0] == 0):
+            y = self.only(self.has_slot[self._place_of_tokens(block)[0]][..., None], y, is_spare=False)
+        return y
+
+    def backward(self, block: Block) -> Arrays:
         wanted, begin, end, own = self.work.results, block.box[1].start, block.box[1].stop, block.shape[1]
         if "dx" in wanted:  # which also takes the next few tokens' gradients
             end = end + self.reach if surely(end + self.reach < self.tokens) else self.tokens
-        taps, counts = self.taps(block, begin, end)
-        dy = self.only(counts[-1], self.cut("dy", block, begin, end)) if "dy" in self.arrays else None
+        taps = self.taps(block, begin, end)
+        counts = [tap.counts for tap in taps]
+        dy = self.only(counts[-1], self.cut("dy", block, begin, end), is_spare=False)
         found = self.respond(block, taps, dy, counts[-1])
         terms = {"dbias" if name == "dz" else name: values[:, :own] for name, values in found.items()}
         if "dx" in wanted:
@@ -167,10 +218,8 @@ class _Convolution:
                 sequence, from_end, live = self._place_of_tokens(block)
                 rows = self.arrays["dhistory_out"].shape[1] + from_end
                 terms["dx"] = terms["dx"] + self.gathered("dhistory_out", block, sequence, rows, live & (rows >= 0))
-        if self.has_slot is not None and not surely(self.has_slot.shape[0] == 0):
-            terms["y"] = self.only(self.has_slot[self._place_of_tokens(block)[0]][..., None], terms["y"])
         if "dweight" in wanted:
-            terms |= {f"d{name}": terms["dbias"] * tap[:, :own] for name, tap in zip(self.weights, taps, strict=True)}
+            terms |= {f"dweight {k}": self.product(tap, found["dz"])[:, :own] for k, tap in enumerate(taps)}
         return terms
 
     def _sequences(self, block: Block) -> tuple[Any, Any]:
@@ -181,51 +230,83 @@ class _Convolution:
         return self.offsets[number], self.offsets[number + 1] - self.offsets[number]
 
     def _read(self, name: str, block: Block, times: Any) -> Any:
-        """At times that count from each sequence's start. Before it, x goes on in the history."""
+        """At times that count from each sequence's start, with 0 outside it."""
         start, length = self._sequences(block)
         times = times + 0 * length
         exists = (times >= 0) & (times < length)
         if self.offsets is None:
-            values = self.own(name, block, times, exists)
-        else:
-            values = self.gathered(name, block, 0 * start, start + times, exists)
-        if name != "x" or "history" not in self.arrays:
-            return values
-        past = self.own("history", block, self.arrays["history"].shape[1] + times, times < 0)
-        return self.xp.where(times[..., None] < 0, past, values)
+            return self.own(name, block, times, exists)
+        return self.gathered(name, block, 0 * start, start + times, exists)
 
-    def of_histories(self, block: Block) -> Arrays:
+    def new_history(self, block: Block) -> Any:
+        kept, tokens = block.shape[1], self.tokens
+        if self.offsets is None and surely(tokens >= kept):
+            return self.cut("x", block, tokens - kept, tokens)
+        if self.offsets is None and surely(tokens < kept):
+            has_past = "history" in self.arrays
+            past = self.cut("history", block, tokens, kept) if has_past else self.zeros(block, kept - tokens)
+            return self.xp.concatenate([past, self.cut("x", block, 0, tokens)], 1)
+        times = self._sequences(block)[1] - kept + self.xp.count(0, kept)
+        new, is_past = self._read("x", block, times), times < 0
+        if "history" not in self.arrays or self.xp.surely_all(~is_past):
+            return new
+        if not self.xp.in_blocks:
+            return self.xp.where(is_past[..., None], self.own("history", block, kept + times, is_past), new)
+        sequences = block.positions(0)[..., 0] + 0 * times
+        new[is_past] = self.xp.convert(self.arrays["history"][sequences[is_past], times[is_past]], self.math)
+        return new
+
+    def history_gradient(self, block: Block) -> Any:
         xp, reach, kept, lengths = self.xp, self.reach, block.shape[1], self._sequences(block)[1]
-        if "dy" not in self.arrays:
-            new = self._read("x", block, lengths - kept + xp.count(0, kept))
-            return {"history_out": new, "new rows": new}
-        window, times = self._read("x", block, xp.count(-reach, reach)), xp.count(0, reach)
-        taps, live = [window[:, k : k + reach] for k in range(reach + 1)], (times < lengths)[..., None]
-        dz = xp.concatenate(
-            [self.zeros(block, reach), self.respond(block, taps, self._read("dy", block, times), live)["dz"]], 1
-        )
-        times = xp.count(-reach, reach)
-        newest = self.spread(block, dz, [((times >= 0) & (times < lengths))[..., None]] * len(taps), reach)
-        gradient, rows = xp.concatenate([self.zeros(block, kept - reach), newest], 1), xp.count(0, kept)
+        times, rows = xp.count(0, reach), xp.count(0, kept)
+        window = xp.concatenate([self.cut("history", block, kept - reach, kept), self._read("x", block, times)], 1)
+        taps = [_Tap(window[:, k : k + reach]) for k in range(reach + 1)]
+        live, weight = (times < lengths)[..., None], self.weight[:, block.box[2]]
+        dz = self.respond(block, taps, self._read("dy", block, times), live)["dz"]
+        gradient = self.zeros(block, kept)
+        for k in range(reach):  # tap k of token t is the history's entry `first + t`
+            first, terms = kept - reach + k, self.only(live[:, : reach - k], weight[k] * dz[:, : reach - k])
+            if xp.in_blocks:
+                self.plus(gradient[:, first:], terms)
+            else:
+                gradient = gradient + xp.concatenate([self.zeros(block, first), terms], 1)
         if "dhistory_out" in self.arrays:
             gradient = gradient + self.own("dhistory_out", block, rows - lengths, rows >= lengths)
         if self.dropped is not None:
             rows = rows + self.dropped[block.box[0]]
             gradient = self.each_at(gradient, rows, rows < kept)
-        return {"dhistory": gradient}
+        return gradient
 
 
 def convolution(formula: Conv, work: Work) -> None:
     conv, like_x = _Convolution(formula, work), Frame(work.inputs["x"].shape)
-    dweight = conv.reads["bias"]._replace(parts=tuple([f"d{name}" for name in conv.weights]))
-    writes = {"y": like_x, "dx": like_x, "dweight": dweight, "dbias": conv.reads["bias"]}
-    work.map(Grid(like_x.shape, conv.math, least_rows=2 * MAX_TAPS), conv.reads, writes, conv.of_tokens)
+    tokens = Grid(like_x.shape, conv.math, least_rows=2 * MAX_TAPS)
+
+    def make_history(name: str, body: Callable[[Block], Any]) -> None:
+        if name in work.results:
+            _make(work, name, Grid(work.results[name].shape, conv.math, whole=(-2, -1)), body)
+
+    if formula.is_gradient:
+        dbias = Frame(like_x.shape[2:])
+        dweight = Frame(dbias.shape, tuple([f"dweight {k}" for k in range(conv.reach + 1)]))
+        work.map(tokens, {}, {"y": like_x, "dx": like_x, "dweight": dweight, "dbias": dbias}, conv.backward)
+        make_history("dhistory", conv.history_gradient)
+        return
+    _make(work, "y", tokens, conv.forward)
     # Last, because the new history may overwrite the old one.
-    for name in work.results.keys() & {"history_out", "dhistory"}:
-        shape, dtype, _ = work.results[name]
-        if conv.slots is not None:
-            name, shape = "new rows", (sequence_count(work.inputs), *shape[1:])
-            work.add_result(name, Spec(shape, dtype))
-        work.map(Grid(shape, conv.math, whole=(-2,)), conv.reads, {name: Frame(shape)}, conv.of_histories)
-        if conv.slots is not None:
-            work.update("history_out", conv.pool, conv.slots, work.arrays[name], conv.has_slot)
+    if conv.slots is None:
+        make_history("history_out", conv.new_history)
+    elif pool := work.results.get("history_out"):
+        work.add_result("new rows", Spec((sequence_count(work.inputs), *pool.shape[1:]), pool.dtype))
+        make_history("new rows", conv.new_history)
+        work.update("history_out", conv.pool, conv.slots, work.arrays["new rows"], conv.has_slot)
+
+
+def _make(work: Work, name: str, grid: Grid, body: Callable[[Block], Any]) -> None:
+    """One result that has the grid's shape. In a small step, `map` would cost more than the arithmetic."""
+    xp = work.xp
+    if xp.in_blocks and 0 < math.prod(grid.shape) <= xp.block_elements:
+        block = Block(xp, grid, tuple(map(slice, (0, 0, 0), grid.shape)), {})
+        work.put(name, xp.storable(body(block), work.results[name].dtype))
+    else:
+        work.map(grid, {}, {name: Frame(grid.shape, padding=0)}, lambda block: {name: body(block)})

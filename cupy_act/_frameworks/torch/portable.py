@@ -40,6 +40,9 @@ class TorchNamespace(Namespace):
     def copy(self, array: Tensor) -> Tensor:
         return array.clone()
 
+    def dense(self, array: Tensor) -> Tensor:
+        return array.contiguous()
+
     def take_along_axis(self, array: Tensor, index: Tensor, axis: int) -> Tensor:
         return array.gather(axis, index.expand(*array.shape[:axis], -1, *array.shape[axis + 1 :]))
 
