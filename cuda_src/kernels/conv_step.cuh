@@ -5,6 +5,13 @@
 #include "common/tile.cuh"
 #include "kernels/conv_parts.cuh"
 
+// Columns that all exist. Without a test before each access, all loads are issued before the first is waited for.
+template <class Index, int Size> struct WholeLane : Lane<Index, Size, 1, Size, false> {
+  DEVICE bool has(int) const { return true; }
+  DEVICE bool strip_is_whole() const { return true; }
+  template <int N> DEVICE WholeLane<Index, N * Size> times() const { return {{N * this->first, N * this->width}}; }
+};
+
 // A history of Length entries. A Woven one is stored [D, Length] without gaps, and moves as one long row.
 template <int Length, bool Woven, class Array, class Columns, class Index> struct Entries {
   static constexpr int size = Columns::size;
@@ -32,39 +39,43 @@ template <int Length, bool Woven, class Array, class Columns, class Index> struc
   }
 };
 
-template <class P> DEVICE void conv_step(const P& p) {
-  using Index = typename P::Index;
+template <class P, class Columns, class Index> DEVICE void take_step(const P& p, const Columns& lane, Index sequence) {
   using Math = typename P::Math;
-  using Columns = typename Tile<P>::Columns;
   using Old = Entries<P::length, P::history_is_woven, decltype(P::history), Columns, Index>;
   using New = Entries<P::length, P::history_out_is_woven, decltype(P::history_out), Columns, Index>;
   constexpr int size = Columns::size, taps = P::taps, length = P::length, tokens = P::tokens;
 
-  Tile<P> tile(p);
-  Index sequence = tile.band.begin + Index(threadIdx.y);
-  if (sequence >= tile.band.end || !tile.lane.has(0)) return;
-
   Past<P> past(p, sequence);
   Math line[length + tokens][size] = {};  // the history, then x
-  UNROLL for (int t = 0; t < tokens; ++t) unpack(p.x.load(tile.lane, Row<Index, 2>{sequence, t}), line[length + t]);
-  Filter<P, Columns> filter(p, tile.lane);
+  UNROLL for (int t = 0; t < tokens; ++t) unpack(p.x.load(lane, Row<Index, 2>{sequence, t}), line[length + t]);
+  Filter<P, Columns> filter(p, lane);
   if (!past.is_padding && past.holds(-1)) {
-    Old{p.history, tile.lane, past.slot}.load(line);
+    Old{p.history, lane, past.slot}.load(line);
     if constexpr (P::has_rewind) {
       KEEP_ROLLED for (Index dropped = past.kept; dropped < length; ++dropped)
         UNROLL for (int j = length - 1; j >= 0; --j)
           UNROLL for (int i = 0; i < size; ++i) line[j][i] = j ? line[j - (j > 0)][i] : 0;
     }
   }
-  if (!past.is_padding) New{p.history_out, tile.lane, past.slot}.store(line + tokens);
+  if (!past.is_padding) New{p.history_out, lane, past.slot}.store(line + tokens);
 
   UNROLL for (int t = 0; t < tokens; ++t) {
     Math y[size];
     UNROLL for (int i = 0; i < size; ++i) {
       Math z = filter.bias[i];
       UNROLL for (int k = 0; k < taps; ++k) z += filter.weight[k][i] * line[length + t - taps + 1 + k][i];
-      y[i] = past.is_padding ? 0 : p.function(z).value;
+      Math value = p.function(z).value;  // outside the choice, which would become a branch for each channel
+      y[i] = past.is_padding ? 0 : value;
     }
-    p.y.store(tile.lane, Row<Index, 2>{sequence, t}, y);
+    p.y.store(lane, Row<Index, 2>{sequence, t}, y);
   }
+}
+
+template <class P> DEVICE void conv_step(const P& p) {
+  using Index = typename P::Index;
+  Tile<P> tile(p);
+  Index sequence = tile.band.begin + Index(threadIdx.y);
+  if (sequence >= tile.band.end || !tile.lane.has(0)) return;
+  if constexpr (P::ragged || P::chunks > 1) take_step(p, tile.lane, sequence);
+  else take_step(p, WholeLane<Index, P::chunk>{{tile.lane.first, tile.lane.width}}, sequence);
 }

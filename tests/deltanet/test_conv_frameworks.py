@@ -129,17 +129,46 @@ class Step(torch.nn.Module):
         return ca.causal_conv1d(**given, history_out=given["history"])
 
 
+class StepOfALayer(torch.nn.Module):
+    def forward(self, given, pools, out=None):
+        return ca.causal_conv1d(**given, history=pools[1].mT, history_out=pools[1].mT, out=out)
+
+
+def in_layers(pooled, device, offset=0):
+    """The other arguments, and the pools of three layers, which are stored [D, L] after `offset` others."""
+    given = {name: tensor.clone() for name, tensor in Torch(device).put_all(pooled.case.inputs).items()}
+    pool = given.pop("history").mT
+    pools = pool.new_zeros(offset + 3, *pool.shape)[offset:]
+    pools[1] = pool
+    return given, pools
+
+
 @on_each_device
 @pytest.mark.bridge
-def test_inductor_does_not_copy_the_pool(device):
+def test_inductor_does_not_copy_the_pool_nor_a_view_of_one(device):
     pooled = Pooled(*POOLS["step"]())
     given = {name: tensor.clone() for name, tensor in Torch(device).put_all(pooled.case.inputs).items()}
+    others, pools = in_layers(pooled, device)
     torch.compiler.reset()
-    y, (code,) = run_and_get_code(torch.compile(Step(), fullgraph=True), given)
-    pooled.assert_right(host(y), host(given["history"]))
+    both = torch.compile(lambda: (Step()(given), StepOfALayer()(others, pools)), fullgraph=True)
+    with torch.inference_mode():
+        results, (code,) = run_and_get_code(both)
+    for y, pool in zip(results, (given["history"], pools[1].mT), strict=True):
+        pooled.assert_right(host(y), host(pool))
     call = code.partition("def call(")[2].partition("return (")[0]
-    assert "cupy_act.write1" in call
+    assert "cupy_act.write1" in call and "cupy_act.update" in call
     assert not any(word in call for word in ("empty_strided", "clone", "copy_", "fused"))
+
+
+@on_each_device
+@pytest.mark.parametrize("has_out", [False, True])
+def test_a_compiled_step_finds_its_layer_at_any_offset(device, has_out):
+    pooled, step = Pooled(*POOLS["step"]()), compiled(StepOfALayer())
+    for offset in (0, 2):
+        given, pools = in_layers(pooled, device, offset)
+        y = step(given, pools, torch.empty_like(given["x"]) if has_out else None)
+        pooled.assert_right(host(y), host(pools[1].mT))
+        assert not pools[::2].any()
 
 
 def test_an_exported_step_updates_its_pool():

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import torch
 
+import cupy_act as ca
 from cupy_act.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from examples.hugging_face import logits_and_gradients
 from tests.compat.support import assert_same_results
@@ -31,12 +32,13 @@ def mamba():
 def model(mamba, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # Its float32 convolutions may round to TF32.
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16}
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 8, "chunk_size": 16}
     model = mamba.Mamba2ForCausalLM(mamba.Mamba2Config(vocab_size=64, num_hidden_layers=LAYERS, **sizes))
     with torch.no_grad():
         for block in model.backbone.layers:  # As initialised they are constant, which hides a mix-up.
             block.mixer.conv1d.bias.uniform_(-1, 1)
             block.mixer.norm.weight.uniform_(0.5, 1.5)
+            block.norm.weight.uniform_(0.5, 1.5)
     return model.to(device)
 
 
@@ -54,14 +56,25 @@ def swap_in_our_ops(mamba, model, monkeypatch):
     def convolve(x, weight, bias=None, activation=None, seq_idx=None, **_):
         return causal_conv1d_fn(x, weight, bias, seq_idx, activation=activation)
 
+    def norm(module, x):
+        return ca.rms_norm(x, module.weight, eps=module.variance_epsilon)
+
+    def gated_norm(module, x, gate):
+        width = getattr(module, "group_size", x.shape[-1])  # 5.17 takes all groups as one.
+        arrays = (array.unflatten(-1, (-1, width)) for array in (x, gate, module.weight))
+        return ca.gated_rms_norm(*arrays, eps=module.variance_epsilon, gate_before_norm=True).flatten(-2)
+
+    block = model.backbone.layers[0]
+    swap(type(block.norm), "forward", "norm", norm)
+    swap(type(block.mixer.norm), "forward", "gated_norm", gated_norm)
     swap(mamba, "causal_conv1d_fn", "convolve", convolve)
     swap(mamba, "causal_conv1d_update", "step", causal_conv1d_update)
     return calls
 
 
 def expected_calls(passes, steps):
-    each = Counter(convolve=passes - steps, step=steps)
-    return Counter({name: count * LAYERS for name, count in each.items()})
+    each = Counter(convolve=passes - steps, step=steps, norm=passes, gated_norm=passes)
+    return Counter({name: count * LAYERS for name, count in each.items()}) + Counter(norm=passes)  # and the final one
 
 
 def test_logits_and_gradients_stay_the_same(mamba, model, device, monkeypatch):

@@ -65,6 +65,14 @@ def is_found_again(out: Tensor) -> bool:
     )
 
 
+def as_view_of_its_base(out: Tensor) -> tuple[Any, ...] | None:
+    """A base that the compiler does find again, and the size, strides and offset from there that give `out`."""
+    base = internals.base_in_graph(out)
+    if base is None or base.dtype != out.dtype or out.is_neg() or not is_found_again(base):
+        return None
+    return base, list(out.shape), list(out.stride()), out.storage_offset() - base.storage_offset()
+
+
 def _example(size: Any) -> int | None:
     return internals.example_of(size) if isinstance(size, torch.SymInt) else operator.index(size)
 

@@ -15,19 +15,21 @@ from ..imports import load_missed
 from ..registry import Arrays, Runner
 from . import autograd, batching, internals, routes, whole
 from .adapter import OWN_DEVICES, checked_results, new_like
-from .buffers import is_found_again, need_copies
+from .buffers import as_view_of_its_base, is_found_again, need_copies
 from .operators import (
     CALL,
     DUAL,
     LIBRARY,
     OUT,
     SNAPSHOT,
+    UPDATE,
     WRITES,
     as_kernel,
     invoke,
     invoke_and_copy,
     names_of,
     refuse_out,
+    update_kernel,
 )
 
 
@@ -104,7 +106,12 @@ def _when_functionalized(mode: Any, operator: Any, types: Any, arguments: Any, k
     """Only here, on the way to a compiler or a decomposed program, is it known what a buffer is a view of."""
     if all(map(is_found_again, arguments[3])):
         return mode.__torch_dispatch__(operator, types, arguments, keywords)
+    call, names, tensors, (*others, last) = arguments
     with mode:
+        # A pool is too large to copy.
+        if family_of(call).updates() and all(map(is_found_again, others)) and (view := as_view_of_its_base(last)):
+            result = UPDATE(call, names, tensors, [*others, view[0]], *view[1:])
+            return None if operator is WRITES[0] else result
         # Inductor cannot copy E8M0 scales, and a call takes them as bytes too.
         outs = [out.view(torch.uint8) if out.dtype == torch.float8_e8m0fnu else out for out in arguments[3]]
         return as_kernel(operator, invoke_and_copy)(*arguments[:3], outs)
@@ -163,4 +170,6 @@ if not internals.HAS_AUTOGRAD_KERNELS:
 if all(internals.OLD_VMAP):
     LIBRARY.impl(CALL, as_kernel(CALL, batching.old_vmap), "Batched")
 LIBRARY.impl(DUAL, as_kernel(DUAL, _with_tangents), "CompositeImplicitAutograd")
+LIBRARY.impl(UPDATE, update_kernel, "CompositeExplicitAutograd")
+torch.library.register_fake(UPDATE, update_kernel, lib=LIBRARY)
 LIBRARY.impl(SNAPSHOT, torch.clone, "CompositeExplicitAutograd")

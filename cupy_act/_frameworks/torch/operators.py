@@ -6,6 +6,7 @@ cupy_act::call      gives every result as a new tensor
 cupy_act::write<N>  fills the caller's buffers, whose names follow the inputs', and gives the other results. The
                     compiler works in place only if an operator returns no list, so there is one for each N, and those
                     of its N results that a call does not have are empty
+cupy_act::update    `write1`, where the last buffer is a view of the last tensor in `outs`, at an offset from its start
 cupy_act::dual      `call`, where torch.compile traces forward mode
 cupy_act::snapshot  a copy that the compiler cannot drop
 
@@ -39,6 +40,11 @@ def _define(name: str, signature: str) -> Any:
 CALL = _define("call", "(str call, str names, Tensor[] tensors) -> Tensor[]")
 DUAL = _define("dual", "(str call, str names, Tensor[] tensors) -> Tensor[]")
 SNAPSHOT = _define("snapshot", "(Tensor tensor) -> Tensor")
+UPDATE = _define(
+    "update",
+    "(str call, str names, Tensor[] tensors, Tensor(a!)[] outs, SymInt[] size, SymInt[] stride, SymInt offset)"
+    " -> Tensor",
+)
 WRITES = {
     count: _define(
         f"write{count}",
@@ -103,6 +109,11 @@ def invoke_and_copy(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     for name, out in outs.items():
         out.copy_(results[name])  # it has the buffer's dtype, so nothing is converted
     return results | outs
+
+
+def update_kernel(call: str, names: str, tensors: Sequence[Tensor], outs: Sequence[Tensor], *view: Any) -> Any:
+    (*others, base), (size, stride, offset) = outs, view
+    return WRITES[1](call, names, tensors, [*others, base.as_strided(size, stride, base.storage_offset() + offset)])
 
 
 def as_kernel(operator: Any, run: Runner) -> Callable[..., Any]:
