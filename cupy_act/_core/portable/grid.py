@@ -118,7 +118,7 @@ class Work(ABC):
         """Makes a result by `put_rows`: in its kept buffer itself, or else in a copy of `original`."""
         if name not in self.kept:
             self.put(name, self.xp.copy(original))
-        table = self.kept.get(name, self.arrays.get(name))
+        table = self.kept[name] if name in self.kept else self.arrays[name]
         is_empty = surely(table.shape[0] == 0) or surely(rows.shape[0] == 0)
         self.arrays[name] = table if is_empty else self.xp.put_rows(table, index, rows, wanted)
 

@@ -5,7 +5,7 @@ has no rule for `vmap`, and traces both of its sides at once. No function that i
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -86,7 +86,7 @@ class Linear:
 
     push: Callable[[Arrays, Arrays], Arrays]  # (residuals, tangents) -> the results' tangents
     pull: Callable[[Arrays, Arrays, tuple[str, ...]], Arrays]  # (residuals, cotangents, names) -> those inputs' own
-    result_types: Arrays
+    result_types: Mapping[str, Any]
 
     def __call__(self, residuals: Arrays, tangents: Arrays) -> Arrays:
         operands, tree = jax.tree.flatten((residuals, tangents))
