@@ -170,9 +170,11 @@ class _Convolution:
         if not has_padding and xp.surely_all(since >= reach):
             return taps
         for k, values in enumerate(shifted[: reach + has_padding]):
-            is_own, past, rows = live & (since >= reach - k), 0, since - (reach - k)
-            if "history" in self.arrays and not has_padding:
-                past = xp.convert(self.arrays["history"][sequence[~is_own], rows[~is_own], block.box[2]], self.math)
+            rows, past = since - (reach - k), 0
+            is_own = live & (rows >= 0)
+            if "history" in self.arrays and not has_padding:  # then the negative rows are the history's own indices
+                early = rows < 0
+                past = xp.convert(self.arrays["history"][sequence[early], rows[early], block.box[2]], self.math)
             elif "history" in self.arrays:
                 place = [sequence, rows + self.arrays["history"].shape[1], live & ~is_own]
                 past = self.gathered("history", block, *([part[~is_own] for part in place] if xp.in_blocks else place))
