@@ -38,7 +38,7 @@ from ._ops.builtin import (
 )
 from ._ops.conv import causal_conv1d
 from ._ops.define import define
-from ._ops.deltanet import decay_gate, gated_rms_norm, l2_norm
+from ._ops.deltanet import decay_gate, gated_rms_norm, l2_norm, rms_norm
 from ._ops.fp8 import FP8, MXFP8, Quantized
 from ._ops.op import Op
 
@@ -86,6 +86,7 @@ __all__ = [
     "reglu",
     "relu",
     "relu6",
+    "rms_norm",
     "sigmoid",
     "silu",
     "situ_glu",
@@ -101,7 +102,7 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must outlive any move of the private ones.
-_layers = map(type, (causal_conv1d, decay_gate, gated_rms_norm, l2_norm))
+_layers = map(type, (causal_conv1d, decay_gate, gated_rms_norm, l2_norm, rms_norm))
 for _public in (FP8, MXFP8, Grads, Op, Quantized, define, get, *_layers):
     _public.__module__ = __name__
 

@@ -147,6 +147,20 @@ def test_deltanet_compiles_without_a_warning(calls, architecture):
     test_compiles_without_a_warning(calls, architecture)
 
 
+def norms_of_every_layout():
+    x, huge, transposed = zeros(600, 4, 2048), zeros(1, 1 << 17), zeros(4096, 256).T
+    ca.gated_rms_norm.backward(x, x, x, x[0], gate_before_norm=True)
+    ca.rms_norm(x.reshape(-1, 8192), zeros(8192))
+    ca.l2_norm(huge)
+    ca.rms_norm.backward(transposed.T, zeros(256, 4096).T, zeros(256))
+    ca.rms_norm.backward(zeros(256, 4096), transposed, zeros(4096))
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_wide_grouped_and_transposed_norms_compile_without_a_warning(architecture):
+    test_compiles_without_a_warning(norms_of_every_layout, architecture)
+
+
 def test_deltanet_compiles_with_64_bit_indices():
     for kernel in kernels_of(deltanet_others, Target(narrow_index_limit=1)):
         assert "Index = i64" in kernel.members

@@ -51,7 +51,12 @@ LAYERS = {  # the arguments of both directions, and what each adds
     ),
     "l2_norm": ("x, *, eps=1e-06, ", "", ""),
     "decay_gate": ("x, a_log, dt_bias=None, *, ", "", ""),
-    "gated_rms_norm": (f"x, gate, weight=None, *, {SILU}, eps=1e-06, weight_offset=0.0, ", "", ""),
+    "rms_norm": ("x, weight=None, *, eps=1e-06, weight_offset=0.0, ", "", ""),
+    "gated_rms_norm": (
+        f"x, gate, weight=None, *, {SILU}, eps=1e-06, weight_offset=0.0, gate_before_norm=False, ",
+        "",
+        "",
+    ),
 }
 GRADS = ["x", "up", "bias", "up_bias", "row_scale", "weight", "history", "gate", "a_log", "dt_bias", "y"]
 MATH = {

@@ -1,4 +1,4 @@
-// A norm, and with a dy its gradients. With t the gradient at n:  dx = r (t - n mean_factor sum(t n)).
+// A norm, and with a dy its gradients. With t the gradient at n:  du = r (t - n mean_factor sum(t n)).
 #pragma once
 #include "kernels/norm_terms.cuh"
 
@@ -6,31 +6,49 @@ template <class P> DEVICE void norm(const P& p) {
   using Index = typename P::Index;
   using Math = typename P::Math;
   constexpr int size = Tile<P>::size;
-  Tile<P> tile(p);
-  auto weights = p.weight.load(tile.lane, Row<Index>{});
+  // Results are stored a chunk at a time, so that few wait in registers. Short chunks go together, which spares tests.
+  using Part = Lane<Index, P::chunk, P::chunk < 4 ? P::chunks : 1, P::strip * P::chunk, P::ragged>;
+  NormTile<P> tile(p);
+  // Going forward the sums need no weights, and beside a wide row and its gate there is no room for them until then.
+  constexpr bool weights_wait = P::has_gate && !P::has_dy && P::row_spans_warps && P::chunks > 2;
+  typename NormInputs<P>::Weights weights = {};
+  if constexpr (!weights_wait) weights = p.weight.load(tile.lane, Row<Index>{tile.group});
   Math weight_sums[size] = {};
   auto fetch = [&](Index row) { return NormInputs<P>(p, tile, row); };
-  tile.for_each_row(fetch, [&](Index row, const NormInputs<P>& in) {
+  auto use = [&](Index row, NormInputs<P> in) {
     NormSums<Math> sums = {};
-    if constexpr (!P::has_row_sums) sums = sum_over_row<P>(in.sums(p, tile.lane, weights));
+    if constexpr (!P::has_row_sums) sums = in.sums(p, tile.lane, weights);
+    if constexpr (weights_wait) weights = p.weight.load(tile.lane, Row<Index>{tile.group});
+    if constexpr (!P::has_row_sums) sums = sum_over_row(tile, sums);
     if (row >= tile.band.end) return;
+    if constexpr (P::holds_one_row) tile.prefetch(p, row);  // any sooner, and two rows would wait in the cache
+    if constexpr (P::has_zero) {
+      forget_decoded(in.x, p.zero), forget_decoded(in.gate, p.zero), forget_decoded(in.dy, p.zero);
+      if constexpr (P::has_dy) forget_decoded(weights, p.zero);
+    }
     if constexpr (P::has_row_sums) {
-      sums.squares = p.row_sums.load(Row<Index, 2>{row, 0}).template get<Math>();
-      sums.dot = p.row_sums.load(Row<Index, 2>{row, 1}).template get<Math>();
+      sums.squares = p.row_sums.load(Row<Index, 2>{tile.entry(p, row), 0}).template get<Math>();
+      sums.dot = p.row_sums.load(Row<Index, 2>{tile.entry(p, row), 1}).template get<Math>();
     }
     Math r = inverse_root(p.mean_factor * sums.squares + p.eps), along_n = p.mean_factor * sums.dot * r;
-    Math y[size], dx[size], dgate[size];
-    UNROLL for (int i = 0; i < size; ++i) {
-      Curve<Math> f = in.gating(p, i);
-      Math n = in.x.template get<Math>(i) * r, w = in.weight(p, weights, i), dy = in.dy.template get<Math>(i);
-      y[i] = w * n * f.value;
-      dx[i] = r * (dy * w * f.value - n * along_n);
-      dgate[i] = dy * w * f.slope * n;
-      weight_sums[i] += dy * f.value * n;
+    UNROLL for (int first = 0; first < size; first += Part::size) {
+      Part part = {tile.lane.column(first), tile.lane.width};
+      if (Part::size < size && !part.has(0)) continue;  // the branch also keeps the compiler from mixing the parts
+      Math y[Part::size], dx[Part::size], dgate[Part::size];
+      UNROLL for (int i = 0; i < Part::size; ++i) {
+        auto t = in.terms(p, weights, first + i);
+        Math n = t.u * r, du = r * (t.dy * t.w * t.after - n * along_n);
+        y[i] = t.w * n * t.after;
+        dx[i] = P::gate_before_norm ? du * t.f.value : du;
+        dgate[i] = P::gate_before_norm ? du * t.x * t.f.slope : t.dy * t.w * t.f.slope * n;
+        weight_sums[first + i] += t.dy * t.after * n;
+      }
+      p.y.store(part, in.where, y);
+      p.dx.store(part, in.where, dx);
+      p.dgate.store(part, in.where, dgate);
     }
-    p.y.store(tile.lane, in.where, y);
-    p.dx.store(tile.lane, in.where, dx);
-    p.dgate.store(tile.lane, in.where, dgate);
-  });
-  store_column_sums(p.dweight_of_band, tile.lane, tile.band_number, weight_sums);
+  };
+  if constexpr (P::holds_one_row) tile.row_by_row(fetch, use);
+  else tile.for_each_row(fetch, use);
+  tile.store_sums(p, p.dweight_of_band, weight_sums);
 }

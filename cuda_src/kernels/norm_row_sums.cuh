@@ -1,14 +1,18 @@
-// The first pass over rows that are too wide for a block's registers. A block sweeps one row.
+// The first pass over rows that a block cannot hold. A row's blocks take turns along it, and each leaves its two sums.
 #pragma once
 #include "kernels/norm_terms.cuh"
 
 template <class P> DEVICE void norm_row_sums(const P& p) {
   using Index = typename P::Index;
-  Tile<P> tile(p);
-  Index row = tile.band.begin;
+  NormTile<P> tile(p);
+  Index row = tile.band.begin + tile.down, pieces = Index(p.pieces);
+  bool is_live = row < tile.band.end;
   NormSums<typename P::Math> sums = {};
-  for (; tile.lane.has(0); tile.lane.first += Index(blockDim.x) * Tile<P>::size)
-    sums = sums + NormInputs<P>(p, tile, row).sums(p, tile.lane, p.weight.load(tile.lane, Row<Index>{}));
-  sums = sum_over_row<P>(sums);
-  if (threadIdx.x < 2) p.row_sums.store(Row<Index, 2>{row, Index(threadIdx.x)}, threadIdx.x ? sums.dot : sums.squares);
+  KEEP_ROLLED for (; is_live && tile.lane.has(0); tile.lane.first += pieces * Index(blockDim.x) * Tile<P>::size)
+    sums = sums + NormInputs<P>(p, tile, row).sums(p, tile.lane, p.weight.load(tile.lane, Row<Index>{tile.group}));
+  sums = sum_over_row(tile, sums);
+  if (!is_live || threadIdx.x) return;
+  Index piece = tile.entry(p, row) * pieces + tile.number;
+  p.sums_of_piece.store(Row<Index, 2>{piece, 0}, sums.squares);
+  p.sums_of_piece.store(Row<Index, 2>{piece, 1}, sums.dot);
 }

@@ -1,11 +1,11 @@
-// What the norms' kernels share. y = w n f(gate), with n = x r and r = 1 / sqrt(mean_factor sum(x^2) + eps).
+// What the norms' kernels share. n = u r, with r = 1 / sqrt(mean_factor sum(u^2) + eps).
+// Either u = x and y = w n f(gate), or, with the gate before the norm, u = x f(gate) and y = w n.
 // The L2 norm has mean_factor 1, and neither gate nor weight.
 #pragma once
-#include "common/reduce.cuh"
-#include "common/tile.cuh"
+#include "kernels/norm_tile.cuh"
 
 template <class Math> struct NormSums {
-  Math squares, dot;  // of x, and of x with the gradient at n
+  Math squares, dot;  // of u, and of u with the gradient at n
 
   DEVICE NormSums operator+(const NormSums& other) const { return {squares + other.squares, dot + other.dot}; }
 };
@@ -14,9 +14,19 @@ template <class Math> DEVICE NormSums<Math> exchange_lanes(NormSums<Math> sums, 
   return {exchange_lanes(sums.squares, lane_xor), exchange_lanes(sums.dot, lane_xor)};
 }
 
+// Adds a zero that the compiler cannot see through. It then decodes these values again where they are next used,
+// instead of keeping each as a float, with all that was computed from it, in registers that a wide row does not leave.
+template <class T, int Size, int Access> DEVICE void forget_decoded(Loaded<T, Size, Access>& loaded, u32 zero) {
+  UNROLL for (auto& part : loaded.part) {
+    UNROLL for (u32& word : part.word) word += zero;
+  }
+}
+
+DEVICE void forget_decoded(Absent::Zero, u32) {}
+
 template <class P> struct NormInputs {
   using Math = typename P::Math;
-  using Where = decltype(P::outer.split(typename P::Index()));
+  using Where = decltype(static_cast<NormTile<P>*>(nullptr)->where(P(), 0));
   using Columns = typename Tile<P>::Columns;
   using Weights = decltype(P::weight.load(Columns(), Row<typename P::Index>()));
 
@@ -25,35 +35,41 @@ template <class P> struct NormInputs {
   decltype(P::gate.load(Columns(), Where())) gate;
   decltype(P::dy.load(Columns(), Where())) dy;
 
-  DEVICE NormInputs(const P& p, const Tile<P>& tile, typename P::Index row) {
-    where = p.outer.split(row);
+  DEVICE NormInputs(const P& p, const NormTile<P>& tile, typename P::Index row) {
+    where = tile.where(p, row);
     if (row >= tile.band.end) return;
     x = p.x.load(tile.lane, where);
     gate = p.gate.load(tile.lane, where);
     dy = p.dy.load(tile.lane, where);
-    tile.prefetch_after(row, p, p.x, p.gate, p.dy);
+    if constexpr (!P::holds_one_row) tile.prefetch(p, row);
   }
 
-  static DEVICE Math weight(const P& p, const Weights& weights, int i) {
-    return P::has_weight ? weights.template get<Math>(i) + p.weight_offset : 1;
-  }
+  // One column, up to the row's sums.
+  struct Terms {
+    Math x, u, w, dy, after;  // after: the gate's factor behind the norm
+    Curve<Math> f;
+  };
 
-  DEVICE Curve<Math> gating(const P& p, int i) const {
-    return P::has_gate ? p.function(gate.template get<Math>(i)) : Curve<Math>{1, 0};
+  DEVICE Terms terms(const P& p, const Weights& weights, int i) const {
+    Curve<Math> f = P::has_gate ? p.function(gate.template get<Math>(i)) : Curve<Math>{1, 0};
+    Math value = x.template get<Math>(i), w = P::has_weight ? weights.template get<Math>(i) + p.weight_offset : 1;
+    if constexpr (P::gate_before_norm) return {value, value * f.value, w, dy.template get<Math>(i), 1, f};
+    else return {value, value, w, dy.template get<Math>(i), f.value, f};
   }
 
   // This thread's part.
   DEVICE NormSums<Math> sums(const P& p, const Columns& lane, const Weights& weights) const {
     NormSums<Math> sums = {};
     UNROLL for (int i = 0; i < Columns::size; ++i) {
-      Math value = x.template get<Math>(i), at_n = dy.template get<Math>(i) * weight(p, weights, i) * gating(p, i).value;
-      if (lane.has(i)) sums = sums + NormSums<Math>{value * value, P::has_dy ? at_n * value : 0};
+      Terms t = terms(p, weights, i);
+      Math at_n = t.dy * t.w * t.after;
+      if (lane.has(i)) sums = sums + NormSums<Math>{t.u * t.u, P::has_dy ? at_n * t.u : 0};
     }
     return sums;
   }
 };
 
-template <class P, class Math> DEVICE NormSums<Math> sum_over_row(NormSums<Math> sums) {
-  if constexpr (P::has_dy) return reduce_row<P>(sums);
-  else return {reduce_row<P>(sums.squares), 0};
+template <class P, class Math> DEVICE NormSums<Math> sum_over_row(const NormTile<P>& tile, NormSums<Math> sums) {
+  if constexpr (P::has_dy) return tile.sum_along_row(sums);
+  else return {tile.sum_along_row(sums.squares), 0};
 }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from .._core.arrays import VECTOR_BYTES, View, Views
+from .._core.arrays import VECTOR_BYTES, View, Views, ceil_div, memory_order, round_up
 from .._core.dtypes import ITEMSIZE, math_dtype
 from .._core.functions import Function
 from .._core.plan import Launch, Plan, Target
@@ -12,28 +12,78 @@ from .._cuda.fields import C_TYPES, Field
 from .._cuda.tiling import Columns, Tiling
 from .._cuda.workspace import Workspace
 
+# Where memory runs down the columns, a warp covers several rows, so that its loads share sectors.
+TRANSPOSED_LANES = 2  # threads along a row
+BACKWARD_TRANSPOSED_LANES = 4  # where threads share nothing along a row, and more of the arrays are not transposed
+TRANSPOSED_VECTORS = 2  # of columns for each such thread, going forward
+_MOST_LANES_WITH_VECTORS = 4
+
 
 def as_row(vector: View | None) -> View | None:
     return None if vector is None else vector.reshaped((1, *vector.shape), (0, *vector.strides)).with_columns()
 
 
+def _runs_down(view: View, outer_rank: int) -> bool:
+    """Whether neighbours in some outer axis lie closer together than those in a row."""
+    outer = zip(view.shape[:outer_rank], view.strides, strict=False)
+    return any(size > 1 and 0 < abs(stride) < abs(view.strides[-1]) for size, stride in outer)
+
+
+def _permuted(view: View, order: Sequence[int]) -> View:
+    axes = (*order, *range(len(order), len(view.shape)))
+    return view.reshaped(tuple(view.shape[axis] for axis in axes), tuple(view.strides[axis] for axis in axes))
+
+
 class DenseRows:
-    def __init__(self, views: Views, like_x: Collection[str], target: Target) -> None:
+    """If `is_grouped`, x's last axis but one numbers groups, and `rows` counts the rows of one group."""
+
+    def __init__(self, views: Views, like_x: Collection[str], target: Target, is_grouped: bool = False) -> None:
         x = views["x"]
         self.target, self.workspace, self.math = target, Workspace(), math_dtype(x.dtype)
-        self.rows, self.rough_rows, self.width = math.prod(x.shape[:-1]), tiling.rough_rows(x.shape[:-1]), x.shape[-1]
-        self._names, self._has_rows = like_x, len(x.shape) > 1
+        outer, self.width = x.shape[: -1 - is_grouped], x.shape[-1]
+        self.is_grouped, self.groups = is_grouped, max(x.shape[-2], 1) if is_grouped else 1
+        self.rows = math.prod(outer) if math.prod(x.shape[:-1]) else 0
+        self.rough_rows, self._names = tiling.rough_rows(outer), like_x
         by_row = {name: views[name].with_columns() for name in like_x if name in views}
-        self._outer, self._views = tiling.merge_outer_axes(x.shape[:-1], by_row)
+
+        transposed = [view for view in by_row.values() if _runs_down(view, len(outer))]
+        is_large = self.rough_rows * self.groups * self.width >= target.busy_blocks * tiling.BLOCK_THREADS
+        self.is_transposed = bool(transposed) and is_large and self.rows > 0
+        order = tuple(range(len(outer)))
+        if self.is_transposed:
+            order = memory_order(outer, transposed[0].strides[: len(outer)])
+        self._stretches = order[:1] == (0,)
+        by_row = {name: _permuted(view, order) for name, view in by_row.items()}
+        self._outer, self._views = tiling.merge_outer_axes(tuple(outer[axis] for axis in order), by_row)
+        self.reads = [self._views[name] for name in ("x", "gate", "dy") if name in self._views]
+        self.vector = VECTOR_BYTES // x.itemsize  # in columns
 
     def columns(self, vectors: int = 1) -> Columns:
-        one_vector = VECTOR_BYTES // self._views["x"].itemsize
-        return Columns.spread(self.width, tiling.common_chunk(self._views.values(), one_vector), one_vector * vectors)
+        return Columns.spread(self.width, tiling.common_chunk(self._views.values(), self.vector), self.vector * vectors)
+
+    def transposed_tiles(self, vectors: int, lanes: int, chunk: int = 0) -> Tiling:
+        """Many rows of `lanes` threads, each with up to `vectors` vectors of columns."""
+        chunk, down, strip = chunk or self.columns().chunk, tiling.BLOCK_THREADS // lanes, min(lanes, tiling.WARP)
+        chunks = max(min(self.vector * vectors // chunk, ceil_div(self.width, lanes * chunk)), 1)
+        threads = round_up(max(ceil_div(self.width, chunk * chunks), 1), lanes)
+        return Tiling(Columns(self.width, chunk, chunks, strip, threads), lanes, down, down, strip)
+
+    def filled_transposed_tiles(self, vectors: int, lanes: int) -> Tiling:
+        """Wider where the rows are too few to fill a block. Lanes then take single columns, which lie close."""
+        lanes = max(lanes, tiling.BLOCK_THREADS // tiling.rows_down(1, self.rough_rows))
+        return self.transposed_tiles(vectors, lanes, chunk=int(lanes > _MOST_LANES_WITH_VECTORS))
+
+    def pointwise_transposed_tiles(self) -> Tiling:
+        if "dy" in self._views:
+            return self.filled_transposed_tiles(1, BACKWARD_TRANSPOSED_LANES)
+        return self.filled_transposed_tiles(TRANSPOSED_VECTORS, TRANSPOSED_LANES)
 
     def prefetching(self, tiles: Tiling) -> Tiling:
-        reads = [self._views[name] for name in ("x", "gate", "dy") if name in self._views]
-        distance = self.target.prefetch_bytes if tiling.has_short_loads(tiles, reads) else 0
-        return tiling.prefetching(tiles, self.rough_rows, reads, distance)
+        """For a thread with one row, if its loads are short."""
+        return self.prefetching_always(tiles) if tiling.has_short_loads(tiles, self.reads) else tiles
+
+    def prefetching_always(self, tiles: Tiling) -> Tiling:
+        return tiling.prefetching(tiles, self.rough_rows, self.reads, self.target.prefetch_bytes // self.groups)
 
     def launch(
         self,
@@ -41,18 +91,21 @@ class DenseRows:
         tiles: Tiling,
         members: Mapping[str, Field],
         *,
-        constants: Mapping[str, bool] | None = None,
+        constants: Mapping[str, bool | int] | None = None,
         functions: Sequence[Function] = (),
+        sums_columns: bool = False,
         resident: int,
     ) -> Launch:
         arrays = {name: fields.matrix(self._views.get(name), tiles.columns.chunk) for name in self._names}
-        sums_per_thread = tiles.columns.per_thread if self.workspace.sums and tiles.down > 1 else 0
+        sums_per_thread = tiles.columns.per_thread if sums_columns and tiles.down > 1 else 0
+        columns = tiles.columns.threads * tiles.columns.per_thread if self.is_grouped else self.width
+        index = tiling.index_type(self.target, self.rough_rows * self.groups, self.width, columns)
         return tiling.launch_tiles(
             name,
             tiles,
             tiling.plain_bands(tiles),
             self._outer,
-            types={"Math": C_TYPES[self.math], "Index": tiling.index_type(self.target, self.rough_rows, self.width)},
+            types={"Math": C_TYPES[self.math], "Index": index},
             members={**arrays, **members},
             constants=constants,
             functions=functions,
@@ -60,6 +113,6 @@ class DenseRows:
             resident=resident,
         )
 
-    def plan(self, *launches: Launch) -> Plan:
-        stretches = self._has_rows and not self.workspace.size
+    def plan(self, *launches: Launch, sums_columns: bool) -> Plan:
+        stretches = self._stretches and not sums_columns and not self.workspace.size
         return Plan((*launches, *self.workspace.add_up(self.target)), self.rows, self.workspace.size, stretches)

@@ -39,13 +39,24 @@ def _function(op: str, text: str | None) -> dict[str, Any]:
     return {"function": recipe.function, "parameters": recipe.formula({})["parameters"]}
 
 
-def _norm_call(name: str, /, eps: Any, activation: str | None = None, weight_offset: Any = 0.0) -> str:
+def _norm_call(
+    name: str,
+    /,
+    eps: Any,
+    takes_mean: bool,
+    activation: str | None = None,
+    weight_offset: Any = 0.0,
+    gate_before_norm: Any = False,
+) -> str:
     if (eps := finite(f"{name}: eps", eps)) < 0:
         raise ValueError(f"{name}: eps must not be negative, got {eps}")
-    offset = finite(f"{name}: weight_offset", weight_offset)
-    takes_mean = name == "gated_rms_norm"
     return NormForward(
-        name=name, eps=eps, takes_mean=takes_mean, weight_offset=offset, **_function(name, activation)
+        name=name,
+        eps=eps,
+        takes_mean=takes_mean,
+        weight_offset=finite(f"{name}: weight_offset", weight_offset),
+        gate_before_norm=flag(f"{name}: gate_before_norm", gate_before_norm),
+        **_function(name, activation),
     ).text
 
 
@@ -94,7 +105,7 @@ class L2Norm(_Layer):
     name = "l2_norm"
 
     def __call__(self, x: Any, *, eps: SupportsFloat = 1e-6, out: Any = None) -> Any:
-        return run(constant(_norm_call, self.name, {"eps": eps}), {"x": x}, _given({}, y=out))["y"]
+        return run(constant(_norm_call, self.name, {"eps": eps, "takes_mean": False}), {"x": x}, _given({}, y=out))["y"]
 
     def backward(
         self,
@@ -107,21 +118,68 @@ class L2Norm(_Layer):
         out: Grads | None = None,
     ) -> Grads:
         """The gradient of x."""
-        call = constant(_norm_call, self.name, {"eps": eps})
+        call = constant(_norm_call, self.name, {"eps": eps, "takes_mean": False})
         return self._backward(call, {"x": x, "dy": dy}, wrt, return_output, out)
+
+
+class RmsNorm(_Layer):
+    """y = (weight + weight_offset) * x / sqrt(mean(x**2) + eps), over the last axis.
+
+    weight is [W], or [groups, W] like x's last two axes. Without it the first factor is 1, whatever `weight_offset` is.
+    """
+
+    name = "rms_norm"
+
+    def _call(self, eps: Any, weight_offset: Any) -> str:
+        return constant(_norm_call, self.name, {"eps": eps, "takes_mean": True, "weight_offset": weight_offset})
+
+    def __call__(
+        self,
+        x: Any,
+        weight: Any = None,
+        *,
+        eps: SupportsFloat = 1e-6,
+        weight_offset: SupportsFloat = 0.0,
+        out: Any = None,
+    ) -> Any:
+        return run(self._call(eps, weight_offset), _given({"x": x}, weight=weight), _given({}, y=out))["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        weight: Any = None,
+        *,
+        eps: SupportsFloat = 1e-6,
+        weight_offset: SupportsFloat = 0.0,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+    ) -> Grads:
+        """The gradients of x and weight."""
+        arrays = _given({"x": x, "dy": dy}, weight=weight)
+        return self._backward(self._call(eps, weight_offset), arrays, wrt, return_output, out)
 
 
 class GatedRmsNorm(_Layer):
     """y = (weight + weight_offset) * x / sqrt(mean(x**2) + eps) * activation(gate), over the last axis.
 
-    Without a weight the first factor is 1, whatever `weight_offset` is. `activation` is a unary op, or None for the
-    gate as it is.
+    With `gate_before_norm` it is Mamba-2's: `rms_norm` of x * activation(gate).
+
+    weight is [W], or [groups, W] like x's last two axes. Without it the first factor is 1, whatever `weight_offset` is.
+    `activation` is a unary op, or None for the gate as it is.
     """
 
     name = "gated_rms_norm"
 
-    def _call(self, activation: Any, eps: Any, weight_offset: Any) -> str:
-        options = {"activation": _text_of(self.name, activation), "eps": eps, "weight_offset": weight_offset}
+    def _call(self, activation: Any, eps: Any, weight_offset: Any, gate_before_norm: Any) -> str:
+        options = {
+            "eps": eps,
+            "takes_mean": True,
+            "activation": _text_of(self.name, activation),
+            "weight_offset": weight_offset,
+            "gate_before_norm": gate_before_norm,
+        }
         return constant(_norm_call, self.name, options)
 
     def __call__(
@@ -133,10 +191,11 @@ class GatedRmsNorm(_Layer):
         activation: Op | str | None = silu,
         eps: SupportsFloat = 1e-6,
         weight_offset: SupportsFloat = 0.0,
+        gate_before_norm: bool = False,
         out: Any = None,
     ) -> Any:
         arrays = _given({"x": x, "gate": gate}, weight=weight)
-        return run(self._call(activation, eps, weight_offset), arrays, _given({}, y=out))["y"]
+        return run(self._call(activation, eps, weight_offset, gate_before_norm), arrays, _given({}, y=out))["y"]
 
     def backward(
         self,
@@ -148,13 +207,15 @@ class GatedRmsNorm(_Layer):
         activation: Op | str | None = silu,
         eps: SupportsFloat = 1e-6,
         weight_offset: SupportsFloat = 0.0,
+        gate_before_norm: bool = False,
         wrt: Sequence[str] | None = None,
         return_output: bool = False,
         out: Grads | None = None,
     ) -> Grads:
         """The gradients of x, gate and weight."""
         arrays = _given({"x": x, "dy": dy, "gate": gate}, weight=weight)
-        return self._backward(self._call(activation, eps, weight_offset), arrays, wrt, return_output, out)
+        call = self._call(activation, eps, weight_offset, gate_before_norm)
+        return self._backward(call, arrays, wrt, return_output, out)
 
 
 class DecayGate(_Layer):
@@ -186,5 +247,6 @@ class DecayGate(_Layer):
 
 
 l2_norm = L2Norm()
+rms_norm = RmsNorm()
 gated_rms_norm = GatedRmsNorm()
 decay_gate = DecayGate()

@@ -148,6 +148,24 @@ def rms(shape=(2, 21, 64), dtype=BF16):
     return Case(ca.gated_rms_norm, _like_x(shape, dtype) | arrays)
 
 
+def ungated(shape=(2, 21, 64), dtype=BF16):
+    return Case(ca.rms_norm, rms(shape, dtype).having(gate=None).arrays)
+
+
+def mamba(shape=(2, 21, 64), dtype=BF16):
+    return rms(shape, dtype).using(gate_before_norm=True)
+
+
+def per_group(case):
+    """With a weight shaped like x's last two axes."""
+    x = case.arrays["x"]
+    return case.having(weight=normal(x.shape[-2:], x.dtype, 5))
+
+
+def grouped(shape=(2, 21, 64), dtype=BF16):
+    return per_group(mamba(shape, dtype))
+
+
 def decay(shape=(2, 21, 64), dtype=BF16, heads=None):
     wide = F64 if dtype == F64 else F32
     heads = (4 if shape[-1] % 4 == 0 else 1) if heads is None else heads

@@ -123,32 +123,44 @@ def new_history(x, history, cu_seqlens=None, has_history=None, rewind=None):
     return new
 
 
-def _normalised(x, factor, eps):
-    """x / sqrt(factor * sum(x^2) + eps), and the map from its gradient to x's."""
-    load = _loader(x)
+def _normalised(load, u, factor, eps):
+    """u / sqrt(factor * sum(u^2) + eps), and the map from its gradient to u's."""
 
     def row_sums(terms):
-        return _shaped(terms.sum(1), (len(x), 1))
+        return _shaped(terms.sum(1), (len(u.value), 1))
 
-    r = (load(factor) * row_sums(load(x) * load(x)) + load(eps)).through(lambda total: total**-0.5)
-    n = load(x) * r
+    r = (load(factor) * row_sums(u * u) + load(eps)).through(lambda total: total**-0.5)
+    n = u * r
     return n, lambda at_n: r * (at_n + load(-factor) * n * row_sums(at_n * n))
 
 
 @np.errstate(all="ignore")
 def l2_norm(dy, x, *, eps=1e-6):
-    y, back = _normalised(_as_rows(x), 1.0, eps)
-    return {"y": _shaped(y, x.shape), "x": _shaped(back(_loader(x)(_as_rows(dy))), x.shape)}
+    load = _loader(x)
+    y, back = _normalised(load, load(_as_rows(x)), 1.0, eps)
+    return {"y": _shaped(y, x.shape), "x": _shaped(back(load(_as_rows(dy))), x.shape)}
 
 
 @np.errstate(all="ignore")
-def gated_rms_norm(dy, x, gate, weight=None, *, function, eps=1e-6, weight_offset=0.0):
-    load = _loader(x)
-    n, back = _normalised(_as_rows(x), 1 / max(x.shape[-1], 1), eps)
-    gating, slope = _activated(load(_as_rows(gate)), function)
-    w, dy = load(1.0) if weight is None else load(weight) + load(weight_offset), load(_as_rows(dy))
-    like_x = {"y": w * n * gating, "x": back(dy * w * gating), "gate": dy * w * n * slope}
-    return {name: _shaped(result, x.shape) for name, result in like_x.items()} | {"weight": (dy * n * gating).sum(0)}
+def gated_rms_norm(dy, x, gate, weight=None, *, function, eps=1e-6, weight_offset=0.0, gate_before_norm=False):
+    load, factor = _loader(x), 1 / max(x.shape[-1], 1)
+    rows, dy = load(_as_rows(x)), load(_as_rows(dy))
+    gating, slope = (load(1.0), load(0.0)) if gate is None else _activated(load(_as_rows(gate)), function)
+    w = load(1.0) if weight is None else load(_as_rows(np.broadcast_to(weight, x.shape))) + load(weight_offset)
+    if gate_before_norm:
+        n, back = _normalised(load, rows * gating, factor, eps)
+        du = back(dy * w)
+        like_x, at_w = {"y": w * n, "x": du * gating, "gate": du * rows * slope}, dy * n
+    else:
+        n, back = _normalised(load, rows, factor, eps)
+        like_x, at_w = {"y": w * n * gating, "x": back(dy * w * gating), "gate": dy * w * n * slope}, dy * n * gating
+    rank = 1 if weight is None else weight.ndim
+    dweight = _shaped(at_w, (math.prod(x.shape[:-rank]), *x.shape[-rank:])).sum(0)
+    return {name: _shaped(result, x.shape) for name, result in like_x.items()} | {"weight": dweight}
+
+
+def rms_norm(dy, x, weight=None, **options):
+    return gated_rms_norm(dy, x, None, weight, function=None, **options)
 
 
 @np.errstate(all="ignore")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cupy_act as ca
-from tests.deltanet.cases import conv, decay, l2, on_backends, on_each_op, packed, rms
+from tests.deltanet.cases import conv, decay, l2, on_backends, on_each_op, packed, rms, ungated
 from tests.support.cases import BF16, F32, blank
 
 
@@ -40,6 +40,11 @@ BAD = [
     (l2, TypeError, "eps", np.ones(2)),
     (rms, ValueError, "gate", zeros(2, 21, 1)),
     (rms, ValueError, "weight", zeros(63)),
+    (rms, ValueError, "weight", zeros(20, 64)),
+    (rms, ValueError, "weight", zeros(1, 64)),
+    (rms, TypeError, "gate_before_norm", "yes"),
+    (ungated, ValueError, "weight", zeros(2, 21, 64)),
+    (ungated, ValueError, "eps", -1.0),
     (rms, ValueError, "weight_offset", float("inf")),
     (rms, ValueError, "activation", ca.swiglu),
     (decay, ValueError, "x", zeros()),

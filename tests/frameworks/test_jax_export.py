@@ -73,6 +73,7 @@ STEPS = {
     "packed_conv": (with_gradients(packed_conv), lambda t, w: [(1, t, w), (w, 8), (w,)]),
     "l2_norm": (with_gradients(ca.l2_norm), lambda t, w: [(t, w)]),
     "gated_rms_norm": (with_gradients(ca.gated_rms_norm), lambda t, w: [(t, w), (t, w), (w,)]),
+    "grouped_rms_norm": (with_gradients(ca.rms_norm), lambda t, w: [(t, 5, w), (5, w)]),
     "one_row": (with_gradients(ca.gated_rms_norm), lambda t, w: [(t,), (t,), (t,)]),
     "decay_gate": (with_gradients(ca.decay_gate), lambda t, w: [(t, w), (2,), (w,)]),
     "blocks": (quantized(ca.FP8()), lambda t, w: [(t, w)]),

@@ -11,6 +11,7 @@ from jax.interpreters import mlir
 
 import cupy_act as ca
 from cupy_act._frameworks.jax import custom_call, handler, partitioning, xla_api
+from tests.deltanet import cases as deltanet
 from tests.emulator import SMALL_GPU, EmulatedGpu, config_at
 from tests.emulator.compiler import twin_header
 from tests.frameworks.test_jax import CASES, assert_right, put, y_and_gradients
@@ -120,11 +121,27 @@ def test_shapes_are_checked_again(target, bias, y, message):
         call_by_hand(target, ca.swiglu._plain_call, arrays, {"y": (y, F32)})
 
 
-def test_a_small_workspace_is_an_error():
+def test_a_workspace_too_small_for_any_plan_is_an_error():
+    call, results = '{"format":1,"kind":"norm","name":"l2_norm","eps":1}', {"y": ((3, 20000), F32)}
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="l2_norm: expected an aligned workspace"):
+        call_by_hand("emulated_gpu", call, {"x": jnp.ones((3, 20000))}, results | {"workspace": ((8,), np.uint8)})
+
+
+def test_a_small_workspace_gets_a_plan_without_partial_sums():
     call = custom_call.family_of(ca.swiglu._plain_call).backward(("bias",), "float32").text
     arrays = put({name: TALL[name] for name in ("x", "dy", "bias")})
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="swiglu: expected an aligned workspace"):
-        call_by_hand("emulated_gpu", call, arrays, {"dbias": ((32,), F32), "workspace": ((8,), np.uint8)})
+    dbias, _ = call_by_hand("emulated_gpu", call, arrays, {"dbias": ((32,), F32), "workspace": ((8,), np.uint8)})
+    assert_right({"bias": dbias}, SWIGLU, TALL)
+
+
+@pytest.mark.parametrize(("shape", "workspace"), [((1, 70_008), 128), ((8, 8192), 2 * 8192 * 4)], ids=["huge", "wide"])
+def test_the_smaller_workspace_of_an_earlier_release_will_do(shape, workspace):
+    case = deltanet.rms(shape)
+    call = '{"format":1,"kind":"norm_backward","name":"gated_rms_norm","eps":1e-06,"takes_mean":true,%s}'
+    wrt = "x" if shape[0] == 1 else "weight"
+    results = {f"d{wrt}": (case.arrays[wrt].shape, case.arrays[wrt].dtype), "workspace": ((workspace,), np.uint8)}
+    gradient, _ = call_by_hand("emulated_gpu", call % f'"wrt":["{wrt}"]', put(case.arrays), results)
+    case.using(activation=None).assert_right({wrt: np.asarray(gradient)})
 
 
 def test_a_missing_stream_is_an_error():

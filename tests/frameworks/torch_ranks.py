@@ -191,6 +191,9 @@ def deltanet_checks():
         "l2_norm by rows": case(deltanet.l2(shape), {"x": [FIRST, SECOND]}),
         "gated_rms_norm by uneven rows": case(deltanet.rms(shape), {"x": [SECOND]}),
         "gated_rms_norm by columns": case(deltanet.rms(shape), channels, local=False),
+        "rms_norm by rows": case(deltanet.ungated(shape), {"x": [FIRST, SECOND]}),
+        "a weight per group, by rows": case(deltanet.grouped(shape), {"x": [FIRST]}),
+        "a weight per group, by groups": case(deltanet.grouped(shape), {"x": [SECOND], "weight": [FIRST]}),
         "decay_gate by rows and heads": case(deltanet.decay(shape, heads=8), tiles),
         "decay_gate cut inside a head": case(deltanet.decay(shape, heads=2), channels, local=False),
     }

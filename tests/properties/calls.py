@@ -215,7 +215,12 @@ def norm(draw, least_first=0):
     eps = pick(draw, 1e-6, 0.5)
     if sometimes(draw, 3):
         return _varied(draw, deltanet.l2(shape, dtype).using(eps=eps))
-    case = _varied(draw, deltanet.rms(shape, dtype).using(eps=eps, activation=_inner_activation(draw)), ["weight"])
+    case = pick(draw, deltanet.rms, deltanet.mamba, deltanet.ungated)(shape, dtype).using(eps=eps)
+    if "gate" in case.arrays:
+        case = case.using(activation=_inner_activation(draw))
+    if len(shape) > 1 + bool(least_first) and sometimes(draw, 3):  # callers that ask for rows cut x's first axis
+        case = deltanet.per_group(case)
+    case = _varied(draw, case, ["weight"])
     return case.using(weight_offset=pick(draw, 0.0, 1.0)) if "weight" in case.arrays else case
 
 

@@ -122,5 +122,6 @@ def make_job(name, rows=37, seed=0):
     return DeltaNet(getattr(deltanet, name), rows, seed)
 
 
-NAMES = ("activation", "learning", "128", "row", "tensor", "conv", "serving", "l2", "rms", "decay")
+NAMES = ("activation", "learning", "128", "row", "tensor")
+NAMES += ("conv", "serving", "l2", "rms", "ungated", "grouped", "decay")
 on_each_job = pytest.mark.parametrize("name", NAMES)

@@ -50,6 +50,12 @@ CALLS = {
     ),
     "l2 norm": (ca.l2_norm, _floats(x=(2, 3)), {}),
     "gated norm": (ca.gated_rms_norm, _floats(x=(2, 3), gate=(2, 3), weight=(3,)), {"weight_offset": 1}),
+    "rms norm": (ca.rms_norm, _floats(x=(2, 3), weight=(3,)), {"weight_offset": 1}),
+    "gate before a grouped norm": (
+        ca.gated_rms_norm,
+        _floats(x=(2, 2, 3), gate=(2, 2, 3), weight=(2, 3)),
+        {"gate_before_norm": True},
+    ),
     "decay gate": (ca.decay_gate, _floats(x=(2, 4), a_log=(2,), dt_bias=(4,)), {}),
 }
 

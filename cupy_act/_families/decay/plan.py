@@ -12,13 +12,18 @@ LIKE_X = ("x", "dy", "y", "dx")
 
 def decay_gate(views: Views, target: Target) -> Plan:
     rows = DenseRows(views, LIKE_X, target)
-    columns, heads = rows.columns(), views["a_log"].shape[0]
+    heads, sums_columns = views["a_log"].shape[0], "da_log" in views or "ddt_bias" in views
     head_width = rows.width // max(heads, 1)
-    if "da_log" in views or "ddt_bias" in views:
-        tiles = summing.summing_columns(columns, rows.rows, 2 * rows.width * ITEMSIZE[rows.math], target)
+    band_bytes = 2 * rows.width * ITEMSIZE[rows.math]
+    if rows.is_transposed:
+        tiles = rows.pointwise_transposed_tiles()
+        if sums_columns:
+            tiles = summing.in_interleaved_bands(tiles, rows.rows, band_bytes, target)
+    elif sums_columns:
+        tiles = summing.summing_columns(rows.columns(), rows.rows, band_bytes, target)
     else:
-        tiles = rows.prefetching(tiling.independent(columns))
-    bands = tiles.bands(rows.rows)
+        tiles = rows.prefetching(tiling.independent(rows.columns()))
+    columns, bands = tiles.columns, tiles.bands(rows.rows)
 
     da_log = None
     if "da_log" in views:  # stored column after column, so that each head's terms follow one another
@@ -35,5 +40,8 @@ def decay_gate(views: Views, target: Target) -> Plan:
         "da_log_of_band": fields.matrix(da_log),
     }
     constants = {"chunk_is_in_one_head": head_width % columns.chunk == 0}
-    resident = 768 if rows.workspace.sums else 1280
-    return rows.plan(rows.launch("decay_gate", tiles, members, constants=constants, resident=resident))
+    resident = 768 if sums_columns else 1280
+    launch = rows.launch(
+        "decay_gate", tiles, members, constants=constants, sums_columns=sums_columns, resident=resident
+    )
+    return rows.plan(launch, sums_columns=sums_columns)

@@ -1,4 +1,4 @@
-"""The L2 norm and the gated RMS norm, which are one formula."""
+"""The L2 norm and the RMS norms, with a gate or without, which are one formula."""
 
 from .family import NormBackward, NormForward
 

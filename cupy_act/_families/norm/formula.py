@@ -2,10 +2,15 @@
 
 import dataclasses
 
-from ..._core.arrays import Spec, Specs
+from ..._core.arrays import Spec, Specs, Views
 from ..._core.family import Axes, Family
 
 LIKE_X = ("x", "gate", "dy", "y", "dx", "dgate")
+
+
+def is_grouped(arrays: Specs | Views) -> bool:
+    """Whether the weight has a row for each entry of x's last axis but one."""
+    return "weight" in arrays and len(arrays["weight"].shape) == 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,15 +22,17 @@ class Norm(Family):
     function: str = "identity"
     parameters: tuple[float, ...] = ()
     weight_offset: float = 0.0
+    gate_before_norm: bool = False
 
     def y_spec(self, inputs: Specs) -> Spec:
         x = inputs["x"]
         self.require_floats(inputs)
         if not x.shape:
             raise ValueError(f"{self.name}: x must have at least one axis, got shape ()")
-        for name, shape in (("gate", x.shape), ("weight", x.shape[-1:])):
-            if name in inputs:
-                self.require_shape(name, inputs[name], shape)
+        if "gate" in inputs:
+            self.require_shape("gate", inputs["gate"], x.shape)
+        if "weight" in inputs:
+            self.require_shape("weight", inputs["weight"], x.shape[-1:], x.shape[-2:])
         return x
 
     def mean_factor(self, width: int) -> float:
@@ -34,4 +41,5 @@ class Norm(Family):
     def input_axes(self, inputs: Specs) -> Axes:
         like_x = (*(f"r{axis}" for axis in range(len(inputs["x"].shape) - 1)), None)
         batched = frozenset(("x", "gate", "dy", "y"))
-        return Axes({**dict.fromkeys(batched, like_x), "weight": (None,)}, batched=batched)
+        weight = like_x[-2:] if is_grouped(inputs) else (None,)
+        return Axes({**dict.fromkeys(batched, like_x), "weight": weight}, batched=batched)

@@ -1,50 +1,92 @@
 """The CUDA plan of a norm, forward or backward."""
 
-from ..._core.arrays import Views, ceil_div
+from collections.abc import Mapping
+
+from ..._core.arrays import View, Views
 from ..._core.dtypes import ITEMSIZE
 from ..._core.functions import function_of
-from ..._core.plan import Plan, Target
-from ..._cuda import fields, summing, tiling
+from ..._core.plan import Launch, Plan, Target
+from ..._cuda import fields
+from ..._cuda.fields import ABSENT, Field
+from ..._cuda.workspace import Sum, Workspace
 from ..dense_rows import DenseRows, as_row
-from .formula import LIKE_X, Norm
+from .blocks import Blocks, Norms
+from .formula import LIKE_X, Norm, is_grouped
 
-_ROW_THREADS = 512
+
+def _by_group(weight: View | None) -> View | None:
+    return weight.with_columns() if weight and len(weight.shape) == 2 else as_row(weight)
+
+
+def _dweight_of_band(rows: DenseRows, dweight: View | None, blocks: Blocks) -> View | None:
+    """A row for each group of each band. A single band's sums are the result."""
+    bands = blocks.partial_rows(rows.rows)
+    if dweight is None or bands == 1:
+        return _by_group(dweight)
+    partials = rows.workspace.partials_for(dweight, bands, rows.math)
+    assert partials is not None
+    return partials.reshaped((bands * rows.groups, rows.width), (rows.width * partials.itemsize, partials.itemsize))
+
+
+def _launch(name: str, formula: Norm, norms: Norms, blocks: Blocks, members: Mapping[str, Field]) -> Launch:
+    rows, tiles, function = norms.rows, blocks.tiles, function_of(formula.function)
+    shared = {
+        "weight": fields.matrix(norms.weight, tiles.columns.chunk),
+        "function": fields.functor(function, formula.parameters, rows.math),
+        "weight_offset": fields.real(formula.weight_offset, rows.math),
+        "groups": fields.integer(rows.groups) if rows.is_grouped else ABSENT,
+        "tiles_per_group": fields.divisor(tiles.tiles // rows.groups) if rows.is_grouped else ABSENT,
+    }
+    constants: dict[str, bool | int] = {
+        "gate_before_norm": formula.gate_before_norm,
+        "holds_one_row": blocks.holds_one_row,
+        "slice_rows": tiles.height if blocks.slices else 0,
+    }
+    if blocks.slices:
+        constants["loops"] = blocks.slices.bands > 0
+        shared["step"] = fields.integer(blocks.slices.bands * tiles.height)
+    launch = rows.launch(
+        name,
+        tiles,
+        {**shared, **members},
+        constants=constants,
+        functions=[function],
+        sums_columns=norms.sums_columns and name == "norm" and not blocks.slices,
+        resident=blocks.resident,
+    )
+    if blocks.slices:
+        launch = launch._replace(shared_bytes=2 * tiles.down * ITEMSIZE[rows.math])
+        if count := blocks.slices.bands * rows.groups:
+            launch = launch._replace(blocks=lambda _: count)
+    if not blocks.per_processor:
+        return launch
+    return launch._replace(kernel=launch.kernel._replace(launch_bounds=(tiles.threads, blocks.per_processor)))
+
+
+def _first_pass(formula: Norm, norms: Norms, row_sums: View) -> list[Launch]:
+    rows, (tiles, pieces), count = norms.rows, norms.sweep(), row_sums.shape[0]
+    sums_of_piece, between = row_sums, Workspace()
+    if pieces > 1:
+        sums_of_piece = rows.workspace.take((count * pieces, 2), rows.math)
+        between.sums.append(Sum(sums_of_piece, row_sums, segments=count))
+    members = {"pieces": fields.integer(pieces), "sums_of_piece": fields.values(sums_of_piece)}
+    return [_launch("norm_row_sums", formula, norms, Blocks(tiles), members), *between.add_up(rows.target)]
 
 
 def norm(formula: Norm, views: Views, target: Target) -> Plan:
-    rows = DenseRows(views, LIKE_X, target)
-    is_backward, sums_columns = "dy" in views, "dweight" in views
-    vectors = rows.columns().threads
-    fits_a_block = vectors <= _ROW_THREADS * (2 if is_backward else 4)
-    band_bytes = rows.width * ITEMSIZE[rows.math]
-    if fits_a_block:
-        per_thread = ceil_div(vectors, _ROW_THREADS if is_backward else _ROW_THREADS // 2)
-        tiles = tiling.reducing_rows(rows.columns(min(per_thread, 4)), tiling.MAX_THREADS)
-        if sums_columns:
-            tiles = summing.in_interleaved_bands(tiles, rows.rows, band_bytes, target)
-        else:
-            tiles = rows.prefetching(tiles)
-    elif sums_columns:
-        tiles = summing.summing_columns(rows.columns(), rows.rows, band_bytes, target)
-    else:
-        tiles = tiling.independent(rows.columns())
-
-    function, chunk = function_of(formula.function), tiles.columns.chunk
+    rows = DenseRows(views, LIKE_X, target, is_grouped(views))
+    norms = Norms(rows, _by_group(views.get("weight")), "dy" in views, "dweight" in views)
+    blocks = norms.blocks()
+    row_sums = rows.workspace.take((rows.rows * rows.groups, 2), rows.math) if blocks.two_passes else None
+    launches = _first_pass(formula, norms, row_sums) if row_sums else []
+    # Going forward, x f(gate) takes no more registers than x and the gate did.
+    recomputes = blocks.recomputes and (norms.is_backward or not formula.gate_before_norm)
+    dweight = _dweight_of_band(rows, views.get("dweight"), blocks)
     members = {
-        "weight": fields.matrix(as_row(views.get("weight")), chunk),
-        "function": fields.functor(function, formula.parameters, rows.math),
-        "weight_offset": fields.real(formula.weight_offset, rows.math),
-        "row_sums": fields.values(None if fits_a_block else rows.workspace.take((rows.rows, 2), rows.math)),
-    }
-    launches = []
-    if not fits_a_block:
-        sweep = tiling.reducing_rows(rows.columns()._replace(threads=_ROW_THREADS))
-        launches.append(rows.launch("norm_row_sums", sweep, members, functions=[function], resident=1024))
-    partials = rows.workspace.partials_for(views.get("dweight"), tiles.bands(rows.rows), rows.math)
-    members |= {
+        "row_sums": fields.values(row_sums),
         "eps": fields.real(formula.eps, rows.math),
         "mean_factor": fields.real(formula.mean_factor(rows.width), rows.math),
-        "dweight_of_band": fields.matrix(partials, chunk),
+        "dweight_of_band": fields.matrix(dweight, blocks.tiles.columns.chunk),
+        "zero": fields.integer(0) if recomputes else ABSENT,
     }
-    resident = 512 if sums_columns else 1280 if is_backward else 1536
-    return rows.plan(*launches, rows.launch("norm", tiles, members, functions=[function], resident=resident))
+    return rows.plan(*launches, _launch("norm", formula, norms, blocks, members), sums_columns=norms.sums_columns)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from ..._core.arrays import CPU, VECTOR_BYTES, Shape, Spec, dense_strides
+from ..._core.arrays import CPU, VECTOR_BYTES, Shape, Spec, View, dense_strides
 from ..._core.dtypes import ITEMSIZE
 from ..._core.family import family_of
 from ..._core.plan import WORKSPACE
@@ -55,6 +55,16 @@ def run_on_host(frame: Frame) -> None:
         family_of(call).compute(InBlocks(NUMPY_NAMESPACE, arrays, inputs, results, (), ()))
 
 
+def _within(available: int, call: str, arrays: list[Signature], card: Device) -> Program | None:
+    """A slower plan, with fewer partial sums. An exported program keeps the workspace that its own release needed."""
+    views = {a.name: View(a.name, a.shape, a.dtype, a.strides, a.misalignment) for a in arrays}
+    for budget in (available, available // 2, 0):
+        plan = family_of(call).plan(views, frozenset(), card.target._replace(partial_sum_bytes=budget))
+        if available and plan.workspace_bytes <= available:
+            return Program(plan, [*views, WORKSPACE], card)
+    return None
+
+
 class Launcher:
     """Launches on XLA's stream, and waits for nothing. XLA may be recording that stream."""
 
@@ -83,7 +93,9 @@ class Launcher:
         program, _, _, allocations, _ = self._programs.prepare(call, len(inputs), *signatures)
         assert program is not None
         for _, (needed,), _, _ in allocations:  # with every result given, only a workspace is left
-            if needed > available or layout[-1][2]:
+            fitting = program if needed <= available else _within(available, call, signatures, program.device)
+            if fitting is None or layout[-1][2]:
                 name = family_of(call).name
                 raise ValueError(f"{name}: expected an aligned workspace of {needed} bytes from XLA, got {available}")
+            program = fitting
         return program, len(signatures) + len(allocations)

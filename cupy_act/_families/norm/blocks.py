@@ -1,0 +1,181 @@
+"""How a norm's rows are dealt out to thread blocks, and the numbers that tune this for an H100.
+
+A block holds its rows in registers from their sums to their results, so that they are read once. Rows that it cannot
+hold take two passes: the first leaves their sums, and the threads of the second share nothing.
+"""
+
+from typing import NamedTuple
+
+from ..._core.arrays import View, ceil_div, round_up
+from ..._core.dtypes import ITEMSIZE
+from ..._cuda import fields, summing, tiling
+from ..._cuda.tiling import MAX_THREADS, WARP, Columns, Tiling
+from ..dense_rows import TRANSPOSED_LANES, DenseRows
+
+NARROW_VECTORS = 64  # a row of up to this many 16-byte vectors has a thread for each
+
+# Wider rows. A thread takes more vectors, up to MOST_VECTORS, so that a row has no more threads than this.
+FORWARD_THREADS = 256
+BACKWARD_THREADS = 512  # also those of a block that sums columns, which takes several rows at a time if they fit
+LEAST_VECTORS, MOST_VECTORS = 2, 4
+SPARE_REGISTERS = 16  # that a thread needs beside the values it holds, for each of: addresses, a dy, a gate
+PREFETCH_BELOW_BLOCKS = 3  # on a multiprocessor. So few leave memory idle at their barriers, unless they prefetch
+SUMMING_WAVES = 1  # more even out the multiprocessors' pace, but leave more partial sums
+SUMMING_LOADS_AHEAD = True  # the next row goes to registers, if that costs no block its place
+
+# Transposed rows, in slices of a warp's width.
+SLICED_THREADS = 512  # of a block, which takes more rows if they fit; half as many going backward
+FEW_SLICES = 16  # beyond that, each thread takes MOST_VECTORS
+MOST_SLICES = 32
+SLICES_PREFETCH = True
+
+SWEEP_TURNS = 4  # that a block of the first of two passes takes along its row, at the least
+
+_REGISTERS = 65536  # of a multiprocessor
+_SHARED_BYTES = 48 << 10  # of a block
+
+
+class Slices(NamedTuple):
+    bands: int  # that take turns down all rows, or 0 if each block has its rows once
+    warps_down: int  # a slice
+
+
+class Blocks(NamedTuple):
+    tiles: Tiling
+    resident: int = 1024  # threads that should fit a multiprocessor
+    per_processor: int = 0  # or that many blocks exactly, where the grid counts on it
+    two_passes: bool = False
+    recomputes: bool = False  # a thread holds its values as they were loaded, and computes their terms twice
+    holds_one_row: bool = False  # a thread that loops does not load its next row early
+    slices: Slices | None = None
+
+    def partial_rows(self, rows: int) -> int:
+        """How many partial sums are left for each column."""
+        return self.slices.bands * self.slices.warps_down if self.slices else self.tiles.bands(rows)
+
+
+def _blocks_that_fit(threads: int, registers: int) -> int:
+    """On a multiprocessor, each quarter of which holds whole warps. A thread gets its registers in eights."""
+    return _REGISTERS // (4 * WARP * round_up(registers, 8)) * 4 * WARP // threads
+
+
+class Norms:
+    """The rows of one call."""
+
+    def __init__(self, rows: DenseRows, weight: View | None, is_backward: bool, sums_columns: bool) -> None:
+        self.rows, self.weight, self.is_backward, self.sums_columns = rows, weight, is_backward, sums_columns
+        self.band_bytes = rows.groups * rows.width * ITEMSIZE[rows.math]
+        self.spare = SPARE_REGISTERS * (len(rows.reads) if is_backward else 1)
+
+    def blocks(self) -> Blocks:
+        rows = self.rows
+        if rows.is_transposed:
+            return self._sliced() or self._transposed_second_pass()
+        if rows.columns().threads <= NARROW_VECTORS:
+            return self._plain(tiling.reducing_rows(rows.columns()))
+        return self._wide() or self._second_pass()
+
+    def sweep(self) -> tuple[Tiling, int]:
+        """The first of two passes, and into how many pieces it cuts a row so that few rows still fill the card."""
+        rows, vectors = self.rows, max(MOST_VECTORS // len(self.rows.reads), 1)
+        if rows.is_transposed:
+            tiles = rows.filled_transposed_tiles(vectors, TRANSPOSED_LANES)
+        else:
+            tiles = Tiling(rows.columns(vectors), tiling.BLOCK_THREADS, 1, 1, WARP)
+        affordable = rows.target.partial_sum_bytes // max(rows.rows * rows.groups * 2 * ITEMSIZE[rows.math], 1)
+        wanted = ceil_div(4 * rows.target.busy_blocks, max(tiles.bands(rows.rows) * rows.groups, 1))
+        pieces = max(min(wanted, tiles.tiles // SWEEP_TURNS, affordable), 1)
+        return self._side_by_side(tiles, pieces), pieces
+
+    def _side_by_side(self, tiles: Tiling, tiles_per_group: int = 0) -> Tiling:
+        """The groups as one long row, as norm_tile.cuh expects them."""
+        threads = self.rows.groups * (tiles_per_group or tiles.tiles) * tiles.across
+        return tiles._replace(columns=tiles.columns._replace(threads=threads))
+
+    def _held(self, columns: Columns, rows_held: int = 1) -> int:
+        """A thread's registers for its inputs and sums. Even the shortest load takes a whole one."""
+        total = columns.per_thread * ITEMSIZE[self.rows.math] // 4 * self.sums_columns
+        for view in self.rows.reads * rows_held + ([self.weight] if self.weight else []):
+            access = fields.widest_access(view, columns.chunk)
+            total += columns.per_thread // access * ceil_div(access * view.itemsize, 4)
+        return total
+
+    def _plain(self, tiles: Tiling) -> Blocks:
+        """For threads with few columns."""
+        rows, tiles = self.rows, self._side_by_side(tiles)
+        if self.sums_columns:
+            return Blocks(summing.in_interleaved_bands(tiles, rows.rows, self.band_bytes, rows.target), 512)
+        return Blocks(rows.prefetching(tiles), 1280 if self.is_backward else 1536)
+
+    def _second_pass(self) -> Blocks:
+        rows = self.rows
+        if self.sums_columns and rows.rows >= summing.SUMMING_TURNS:
+            tiles = tiling.narrow(rows.columns(), summing.SUMMING_LANES, rows.rows, rows.target)
+        else:
+            tiles = tiling.independent(rows.columns())._replace(row_lanes=WARP)
+        return self._plain(tiles)._replace(two_passes=True)
+
+    def _sliced(self) -> Blocks | None:
+        """For transposed rows, as norm_tile.cuh describes. None if a block cannot hold a warp's rows."""
+        rows, warp_rows = self.rows, WARP // TRANSPOSED_LANES
+        tiles = rows.transposed_tiles(LEAST_VECTORS, TRANSPOSED_LANES)
+        if tiles.tiles > FEW_SLICES:
+            tiles = rows.transposed_tiles(MOST_VECTORS, TRANSPOSED_LANES)
+        held, warp_row_threads = self._held(tiles.columns), tiles.tiles * WARP
+        if tiles.tiles > MOST_SLICES or not _blocks_that_fit(warp_row_threads, held + SPARE_REGISTERS):
+            return None
+        warps_down = tiling.rows_down(warp_row_threads, SLICED_THREADS // (1 + self.is_backward))
+        height, threads = warps_down * warp_rows, warps_down * warp_row_threads
+        per_processor = max(_blocks_that_fit(threads, held + self.spare), 1)
+        bands = self._bands_at_once(height, per_processor, warps_down) if self.sums_columns else 0
+        row_bytes = rows.groups * rows.width * sum(view.itemsize for view in rows.reads)
+        ahead = rows.target.prefetch_bytes // (row_bytes * height) * height if SLICES_PREFETCH else 0
+        if ahead and bands:
+            ahead = bands * height  # the block's own next rows
+        tiles = self._side_by_side(tiles._replace(down=threads // tiles.across, height=height, ahead=ahead), 1)
+        return Blocks(
+            tiles, per_processor=per_processor, recomputes=True, holds_one_row=True, slices=Slices(bands, warps_down)
+        )
+
+    def _transposed_second_pass(self) -> Blocks:
+        blocks = self._plain(self.rows.pointwise_transposed_tiles())
+        return blocks._replace(resident=min(blocks.resident, 1024), two_passes=True)
+
+    def _wide(self) -> Blocks | None:
+        """None if a block cannot hold a row."""
+        rows, vectors = self.rows, self.rows.columns().threads
+        per_thread = ceil_div(vectors, BACKWARD_THREADS if self.is_backward else FORWARD_THREADS)
+        columns = rows.columns(min(max(per_thread, LEAST_VECTORS), MOST_VECTORS))
+        across, held = round_up(columns.threads, WARP), self._held(columns)
+        if across > MAX_THREADS or not _blocks_that_fit(across, held + SPARE_REGISTERS):
+            return None
+
+        down = tiling.rows_down(across, BACKWARD_THREADS if self.sums_columns else tiling.SMALL_BLOCK_THREADS)
+        while down > 1 and down * across * columns.per_thread * ITEMSIZE[rows.math] > _SHARED_BYTES:
+            down //= 2  # the rows' sums of columns meet in shared memory
+        tiles = self._side_by_side(Tiling(columns, across, down, down, WARP))
+        per_processor = max(_blocks_that_fit(tiles.threads, held + self.spare), 1)
+        has_room = _blocks_that_fit(tiles.threads, self._held(columns, 2) + self.spare) >= per_processor
+        if self.sums_columns:
+            tiles = self._in_one_span(tiles, per_processor)
+        elif per_processor < PREFETCH_BELOW_BLOCKS:
+            tiles = rows.prefetching_always(tiles)
+        else:
+            tiles = rows.prefetching(tiles)
+        holds_one_row = tiles.height > down and not (SUMMING_LOADS_AHEAD and has_room)
+        return Blocks(tiles, per_processor=per_processor, recomputes=columns.chunks > 1, holds_one_row=holds_one_row)
+
+    def _bands_at_once(self, rows_at_a_time: int, per_processor: int, partials_each: int = 1) -> int:
+        """Just the blocks that run together take turns down all rows, since each leaves partial sums."""
+        rows, target = self.rows, self.rows.target
+        at_once = target.summing_blocks // 2 * per_processor  # `summing_blocks` counts two to a multiprocessor
+        affordable = target.partial_sum_bytes // (self.band_bytes * partials_each)
+        most = max(min(at_once * SUMMING_WAVES // rows.groups, affordable), 1)
+        steps = max(ceil_div(rows.rows, rows_at_a_time), 1)
+        return ceil_div(steps, ceil_div(steps, most))
+
+    def _in_one_span(self, tiles: Tiling, per_processor: int) -> Tiling:
+        bands = self._bands_at_once(tiles.down, per_processor)
+        turns = max(ceil_div(self.rows.rows, bands * tiles.down), 1)
+        ahead = bands * tiles.down if self.rows.target.prefetch_bytes and turns > 1 else 0
+        return tiles._replace(height=turns * tiles.down, interleaved=bands, ahead=ahead)
