@@ -6,10 +6,10 @@ template <class P> DEVICE void norm(const P& p) {
   using Index = typename P::Index;
   using Math = typename P::Math;
   constexpr int size = Tile<P>::size;
-  // Results are stored a chunk at a time, so that few wait in registers. Short chunks go together, which spares tests.
+  // Results are stored a chunk at a time, so that few wait in registers. Very short chunks are stored all at once.
   using Part = Lane<Index, P::chunk, P::chunk < 4 ? P::chunks : 1, P::strip * P::chunk, P::ragged>;
   NormTile<P> tile(p);
-  // Going forward the sums need no weights, and beside a wide row and its gate there is no room for them until then.
+  // A wide row and its gate fill the registers, so the forward pass loads the weights only after the sums.
   constexpr bool weights_wait = P::has_gate && !P::has_dy && P::row_spans_warps && P::chunks > 2;
   typename NormInputs<P>::Weights weights = {};
   if constexpr (!weights_wait) weights = p.weight.load(tile.lane, Row<Index>{tile.group});
@@ -22,7 +22,7 @@ template <class P> DEVICE void norm(const P& p) {
     if constexpr (!P::has_row_sums) sums = sum_over_row(tile, sums);
     if (row >= tile.band.end) return;
     if constexpr (P::holds_one_row) tile.prefetch(p, row);  // any sooner, and two rows would wait in the cache
-    if constexpr (P::has_zero) {
+    if constexpr (P::has_zero) {  // the plan passes a zero where registers are short
       forget_decoded(in.x, p.zero), forget_decoded(in.gate, p.zero), forget_decoded(in.dy, p.zero);
       if constexpr (P::has_dy) forget_decoded(weights, p.zero);
     }

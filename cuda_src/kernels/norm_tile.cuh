@@ -85,7 +85,7 @@ template <class P> struct NormTile : Tile<P> {
     }
   }
 
-  // Tile's prefetch_after, within this thread's group.
+  // Has the L2 cache fetch a later row of this thread's group, as Tile::prefetch_after does.
   DEVICE void prefetch(const P& p, Index row) const {
     if constexpr (P::has_ahead) {
       Index later = row + Index(p.ahead), end = P::loops && !P::interleaves ? this->band.live_end : Index(p.rows);
@@ -97,6 +97,16 @@ template <class P> struct NormTile : Tile<P> {
 
   template <class Array, class Where> DEVICE void prefetch_one(const Array& array, const Where& at) const {
     array.prefetch(this->lane, at);
+  }
+
+  // A prefetch is only sure to bring one 32-byte sector, so a thread with more than that asks twice.
+  template <class T, int Rank, int Access, class Stride, class Where>
+  DEVICE void prefetch_one(const Matrix<T, Rank, Access, false, Stride>& array, const Where& at) const {
+    array.prefetch(this->lane, at);
+    if constexpr (P::row_spans_warps && Tile<P>::size * sizeof(T) > 32) {
+      Index halfway = this->lane.landmark() + this->size / 2;
+      if (halfway < this->lane.width) prefetch_to_l2(array.start(at, i64(halfway) * sizeof(T)));
+    }
   }
 
   // In a transposed array a warp's rows share their sectors, so each row asks for other columns.

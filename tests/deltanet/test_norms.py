@@ -18,7 +18,7 @@ on_each_mode = named(ungated, mamba, grouped)
 H100 = Target(processors=132, prefetch_bytes=5 << 20)
 
 
-@pytest.fixture(params=["emulated", pytest.param("cupy", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["emulated", pytest.param("cupy", marks=[pytest.mark.gpu, pytest.mark.sanitize])])
 def small_gpu(request, monkeypatch):
     """A back end on which small arrays get the plans of large ones."""
     if request.param == "cupy":
@@ -96,7 +96,6 @@ PATHS = {
 }
 
 
-@pytest.mark.kernel_path
 @pytest.mark.parametrize("name", PATHS)
 def test_values_on_each_path(small_gpu, name):
     PATHS[name][1].check(small_gpu)

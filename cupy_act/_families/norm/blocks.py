@@ -22,6 +22,7 @@ SPARE_REGISTERS = 16  # that a thread needs beside the values it holds, for each
 PREFETCH_BELOW_BLOCKS = 3  # on a multiprocessor. So few leave memory idle at their barriers, unless they prefetch
 SUMMING_WAVES = 1  # more even out the multiprocessors' pace, but leave more partial sums
 SUMMING_LOADS_AHEAD = True  # the next row goes to registers, if that costs no block its place
+SUMMING_PREFETCHES = True  # the L2 cache fetches the first row that is not on its way to registers
 
 # Transposed rows, in slices of a warp's width.
 SLICED_THREADS = 512  # of a block, which takes more rows if they fit; half as many going backward
@@ -36,8 +37,10 @@ _SHARED_BYTES = 48 << 10  # of a block
 
 
 class Slices(NamedTuple):
+    """The layout of blocks that cut transposed rows into slices of columns."""
+
     bands: int  # that take turns down all rows, or 0 if each block has its rows once
-    warps_down: int  # a slice
+    warps_down: int  # how many warps share the rows of one slice
 
 
 class Blocks(NamedTuple):
@@ -101,7 +104,7 @@ class Norms:
         return total
 
     def _plain(self, tiles: Tiling) -> Blocks:
-        """For threads with few columns."""
+        """The blocks for tiles whose threads hold so few columns that registers are no concern."""
         rows, tiles = self.rows, self._side_by_side(tiles)
         if self.sums_columns:
             return Blocks(summing.in_interleaved_bands(tiles, rows.rows, self.band_bytes, rows.target), 512)
@@ -142,7 +145,7 @@ class Norms:
         return blocks._replace(resident=min(blocks.resident, 1024), two_passes=True)
 
     def _wide(self) -> Blocks | None:
-        """None if a block cannot hold a row."""
+        """For rows that take several vectors from each thread. None if a block cannot hold a row."""
         rows, vectors = self.rows, self.rows.columns().threads
         per_thread = ceil_div(vectors, BACKWARD_THREADS if self.is_backward else FORWARD_THREADS)
         columns = rows.columns(min(max(per_thread, LEAST_VECTORS), MOST_VECTORS))
@@ -166,7 +169,7 @@ class Norms:
         return Blocks(tiles, per_processor=per_processor, recomputes=columns.chunks > 1, holds_one_row=holds_one_row)
 
     def _bands_at_once(self, rows_at_a_time: int, per_processor: int, partials_each: int = 1) -> int:
-        """Just the blocks that run together take turns down all rows, since each leaves partial sums."""
+        """How many bands share the rows. Each leaves partial sums, so there are only as many as run together."""
         rows, target = self.rows, self.rows.target
         at_once = target.summing_blocks // 2 * per_processor  # `summing_blocks` counts two to a multiprocessor
         affordable = target.partial_sum_bytes // (self.band_bytes * partials_each)
@@ -177,5 +180,5 @@ class Norms:
     def _in_one_span(self, tiles: Tiling, per_processor: int) -> Tiling:
         bands = self._bands_at_once(tiles.down, per_processor)
         turns = max(ceil_div(self.rows.rows, bands * tiles.down), 1)
-        ahead = bands * tiles.down if self.rows.target.prefetch_bytes and turns > 1 else 0
+        ahead = bands * tiles.down if SUMMING_PREFETCHES and self.rows.target.prefetch_bytes and turns > 1 else 0
         return tiles._replace(height=turns * tiles.down, interleaved=bands, ahead=ahead)
