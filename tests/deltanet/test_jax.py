@@ -8,7 +8,7 @@ import pytest
 from jax import P
 
 import cupy_act as ca
-from tests.deltanet.cases import FIELDS, conv, decay, l2, on_each_kind, packed, resumed, rms, with_ids
+from tests.deltanet.cases import FIELDS, conv, decay, grouped, l2, named, on_each_kind, packed, resumed, rms, ungated, with_ids
 from tests.deltanet.reference import new_history
 from tests.deltanet.test_conv_serving import Pooled
 from tests.frameworks.test_jax_handler import partitioned_as_for_a_gpu
@@ -60,7 +60,7 @@ def test_grads_are_a_pytree():
     case.assert_right({name: JAX.get(getattr(grads, name)) for name in (*case.differentiable, "y")})
 
 
-@on_each_kind
+@named(conv, packed, l2, rms, grouped, decay)
 @pytest.mark.parametrize("mapped", [pytest.param("x", marks=bridge), "all"])
 def test_vmap_of_grad(make, mapped):
     first = make()
@@ -70,7 +70,9 @@ def test_vmap_of_grad(make, mapped):
         changed["cu_seqlens"] = np.array([0, 9, 9, 9, 30, 37], np.int32)
     cases, shared = [first, first.having(**changed)], JAX.put_all(first.arrays)
     stacked = {name: JAX.put(np.stack([case.arrays[name] for case in cases])) for name in changed}
-    results = jax.device_get(jax.jit(jax.vmap(lambda own: y_and_gradients(first.op, shared | own)))(stacked))
+    results = jax.device_get(
+        jax.jit(jax.vmap(lambda own: y_and_gradients(first.op, shared | own, **first.keywords)))(stacked)
+    )
     for number, case in enumerate(cases):
         case.assert_right({name: result[number] for name, result in results.items()})
 
@@ -124,6 +126,8 @@ def sharded_cases():
     yield l2(shape), along(P("a", "b"), *like_x), True
     yield rms(shape), along(P("a", "b"), *like_x), True
     yield rms(shape), along(P("a", None, "b"), *like_x) | channels, False
+    yield ungated(shape), along(P("a", "b"), *like_x), True
+    yield grouped(shape), along(P("a", "b"), *like_x) | channels, True
     yield decay(shape, heads=8), along(P("a", None, "b"), *like_x) | channels, True
     yield decay(shape, heads=1), along(P("a", None, "b"), *like_x), False
 
@@ -141,11 +145,11 @@ def on_four_devices():
     for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
         for case, specs, stays in sharded_cases():
 
-            def step(given, op=case.op):
+            def step(given, op=case.op, keywords=case.keywords):
                 y = jax.eval_shape(lambda: op(**{name: a for name, a in given.items() if name != "dy"}))
                 if y.sharding is not None and y.sharding.mesh.explicit_axes:
                     given = given | {"dy": jax.sharding.reshard(given["dy"], y.sharding)}  # as vjp demands
-                return y_and_gradients(op, given)
+                return y_and_gradients(op, given, **keywords)
 
             with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (kind, kind))):
                 given = {name: jax.device_put(array, specs.get(name, P())) for name, array in case.arrays.items()}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cupy_act as ca
-from tests.deltanet.cases import FIELDS, conv, decay, l2, named, on_each_kind, on_each_op, packed, rms
+from tests.deltanet.cases import FIELDS, conv, decay, grouped, l2, named, on_each_kind, on_each_op, packed, rms
 from tests.deltanet.reference import new_history
 from tests.frameworks.torch_support import gradients, host, on_each_device, upload
 from tests.support.backends import Torch
@@ -167,7 +167,7 @@ def test_export_with_a_dynamic_length(make, strict):
     check_autograd(make((2, 9, 64)), lambda **given: module(given))
 
 
-@on_each_kind
+@named(conv, packed, l2, rms, grouped, decay)
 @pytest.mark.parametrize("mapped", ["x", "all"])
 def test_vmap_of_grad(make, mapped):
     first = make()
@@ -180,7 +180,7 @@ def test_vmap_of_grad(make, mapped):
     def both(own):
         given = cpu_arrays | own
         dy, floats = given.pop("dy"), {name: given.pop(name) for name in first.differentiable}
-        y, back = torch.func.vjp(lambda floats: first.op(**floats, **given), floats)
+        y, back = torch.func.vjp(lambda floats: first.op(**floats, **given, **first.keywords), floats)
         return {"y": y, **back(dy)[0]}
 
     cpu_arrays = cpu.put_all(first.arrays)

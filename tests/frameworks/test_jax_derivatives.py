@@ -59,6 +59,10 @@ def plain_packed(x, weight, bias, history):
     return jnp.concatenate([first, last, 0 * x[:, 5:]], 1)
 
 
+def plain_rms(x, weight):
+    return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+
+
 # The op, its formula, its arrays' shapes, and the padding of the arrays that are shaped like x.
 CASES = {
     "clamped": (
@@ -89,10 +93,17 @@ CASES = {
     "l2_norm": (ca.l2_norm, lambda x: x / jnp.sqrt((x * x).sum(-1, keepdims=True) + 1e-6), {"x": (3, 4)}, np.s_[:0]),
     "gated_rms_norm": (
         ca.gated_rms_norm,
-        lambda x, gate, weight: x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight * silu(gate),
+        lambda x, gate, weight: plain_rms(x, weight) * silu(gate),
         {"x": (3, 4), "gate": (3, 4), "weight": (4,)},
         np.s_[:0],
     ),
+    "gate_before_a_grouped_norm": (
+        lambda **arrays: ca.gated_rms_norm(**arrays, gate_before_norm=True),
+        lambda x, gate, weight: plain_rms(x * silu(gate), weight),
+        {"x": (2, 3, 4), "gate": (2, 3, 4), "weight": (3, 4)},
+        np.s_[:0],
+    ),
+    "rms_norm": (ca.rms_norm, plain_rms, {"x": (3, 4), "weight": (4,)}, np.s_[:0]),
     "decay_gate": (
         ca.decay_gate,
         lambda x, a_log, dt_bias: -jnp.exp(a_log).repeat(2) * jnp.log1p(jnp.exp(x + dt_bias)),
