@@ -139,7 +139,7 @@ def check_deltanet(case, placements, meshes, *, run=through_autograd, local=True
         for name, tensor in (given | {"dy": dy}).items()
     }
     dy = given.pop("dy")
-    results = run(case.op, given, dy)
+    results = run(partial(case.op, **case.keywords), given, dy)
     case.assert_right({name: host(result.full_tensor()) for name, result in results.items()})
     if local:
         assert list(results["y"].placements) == list(results["x"].placements) == placements["x"]

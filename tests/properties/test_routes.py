@@ -86,9 +86,9 @@ def deltanet(draw):
             arrays["out_y"] = buffer_for(draw, case.blank("y"), arrays["x"])
     elif method == "backward" and sometimes(draw):
         arrays["out_x"] = buffer_for(draw, arrays["x"], arrays["x"], arrays["dy"])
-    elif method == "autograd" and case.op.name == "causal_conv1d":
-        # The compiler gives dy y's layout, and the order of the convolution's sums depends on the layouts.
-        arrays["dy"], options["order"] = arrays["dy"].copy(), "C"
+    elif method == "autograd":  # the compiler copies dy into y's layout, and the order of sums follows the layouts
+        arrays["dy"] = arrays["dy"].copy()
+        options |= {"order": "C"} if "order" in options else {}
     return case.op, method, options, arrays
 
 
