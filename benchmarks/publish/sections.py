@@ -59,8 +59,8 @@ def _catalogue_group(record: Record) -> str:
 
 def _sweep_group(record: Record) -> str:
     first = record["name"].split("/")[1]
-    if first in ("scaling", "workspace"):
-        return {"scaling": "ten times the rows", "workspace": "workspace"}[first]
+    if first in ("scaling", "workspace", "draw"):
+        return {"scaling": "ten times the rows", "workspace": "workspace", "draw": "drawn at random"}[first]
     kind = "FP8" if first == "fp8" else "DeltaNet" if record["name"].endswith("tokens") else _kind(record)
     if re.search("transposed|float64", record["name"]):
         return "transposed or float64"

@@ -12,7 +12,7 @@ from .. import peers, reference
 from ..activation import Arrays, Call, ours
 from ..bench import Bench
 from ..harness import Case, Contender, Trial, at_most, share_of_limit, times_fastest_peer
-from . import deltanet, fp8
+from . import deltanet, draw, fp8
 
 LARGE = 200e6  # From this traffic on, the limit is in reach.
 MOST_ROWS = 1 << 20
@@ -162,3 +162,4 @@ def cases(bench: Bench) -> Iterator[Case]:
         point = _swiglu(*shape, **WITH_BIAS)
         name, mine = f"workspace/{point.name}", ours(bench, point)
         yield Case(name, mine, bench.device_memory, targets=(at_most(64),), unit="MB", crew=True)
+    yield from draw.cases(bench)
