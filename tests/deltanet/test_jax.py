@@ -8,7 +8,20 @@ import pytest
 from jax import P
 
 import cupy_act as ca
-from tests.deltanet.cases import FIELDS, conv, decay, grouped, l2, named, on_each_kind, packed, resumed, rms, ungated, with_ids
+from tests.deltanet.cases import (
+    FIELDS,
+    conv,
+    decay,
+    grouped,
+    l2,
+    named,
+    on_each_kind,
+    packed,
+    resumed,
+    rms,
+    ungated,
+    with_ids,
+)
 from tests.deltanet.reference import new_history
 from tests.deltanet.test_conv_serving import Pooled
 from tests.frameworks.test_jax_handler import partitioned_as_for_a_gpu

@@ -66,9 +66,6 @@ class Namespace:
         """The same bits, as another dtype of the same size."""
         return array.view(NUMPY[dtype])
 
-    def dense(self, array: Any) -> Any:
-        return np.ascontiguousarray(array)
-
     def total(self, array: Any, axes: Shape) -> Any:
         """Keeps the axes. It may be more precise than its terms."""
         return array.sum(axes, np.float64, keepdims=True)

@@ -115,6 +115,3 @@ class CpuNamespace(TorchNamespace):
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return table.index_add_(0, index, rows.to(table.dtype))
-
-    def dense(self, array: Tensor) -> Tensor:
-        return array.contiguous()
