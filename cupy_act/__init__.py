@@ -41,6 +41,7 @@ from ._ops.define import define
 from ._ops.deltanet import decay_gate, gated_rms_norm, l2_norm, rms_norm
 from ._ops.fp8 import FP8, MXFP8, Quantized
 from ._ops.op import Op
+from ._ops.routing import Routing, combine, permute, route
 
 __version__ = "0.1.0"  # setup.cfg reads it
 
@@ -64,7 +65,9 @@ __all__ = [
     "Grads",
     "Op",
     "Quantized",
+    "Routing",
     "causal_conv1d",
+    "combine",
     "decay_gate",
     "define",
     "gated_rms_norm",
@@ -81,12 +84,14 @@ __all__ = [
     "laplace",
     "leaky_relu",
     "mish",
+    "permute",
     "quick_geglu",
     "quick_gelu",
     "reglu",
     "relu",
     "relu6",
     "rms_norm",
+    "route",
     "sigmoid",
     "silu",
     "situ_glu",
@@ -102,8 +107,8 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must outlive any move of the private ones.
-_layers = map(type, (causal_conv1d, decay_gate, gated_rms_norm, l2_norm, rms_norm))
-for _public in (FP8, MXFP8, Grads, Op, Quantized, define, get, *_layers):
+_layers = map(type, (causal_conv1d, combine, decay_gate, gated_rms_norm, l2_norm, permute, rms_norm))
+for _public in (FP8, MXFP8, Grads, Op, Quantized, Routing, define, get, route, *_layers):
     _public.__module__ = __name__
 
 _load_with("torch", f"{__name__}._frameworks.torch")

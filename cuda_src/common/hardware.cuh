@@ -60,6 +60,15 @@ DEVICE void block_barrier() { __syncthreads(); }
 // All 32 lanes of the warp must take part.
 template <class T> DEVICE T exchange_lanes(T value, int lane_xor) { return __shfl_xor_sync(~0u, value, lane_xor); }
 
+DEVICE void warp_barrier() { __syncwarp(); }
+
+// A bit for each lane of the warp that has this value. All 32 must take part.
+DEVICE u32 lanes_with(i32 value) { return __match_any_sync(~0u, value); }
+DEVICE i32 count_bits(u32 bits) { return __popc(bits); }
+
+// An atomic sum of integers, whose result does not depend on the order.
+DEVICE void add_to_shared(i32* word, i32 value) { atomicAdd(word, value); }
+
 // One instruction, where the compiler would widen both numbers first and take five.
 DEVICE char* stepped(char* address, i32 steps, i32 stride) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(steps), "r"(stride));

@@ -67,6 +67,10 @@ class Family(ABC):
         Families import this portable code on first use, so that a program on a GPU does not pay for it.
         """
 
+    def fixed_workspace_bytes(self) -> int:
+        """The most that a plan takes for its options alone, whatever the arrays' sizes."""
+        return 0
+
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
         """The keys of `outputs`, from the inputs' names alone."""
         return ("y",)
@@ -97,6 +101,13 @@ class Family(ABC):
         Raises for a call that has no gradient.
         """
         raise TypeError(f"{self.name}: this call has no backward kernel")
+
+    def adjoint(self, inputs: Collection[str], x_rank: int) -> "Family | None":
+        """If y is linear in x, the only float input: the forward call that takes dy as its x, and gives dx as its y.
+
+        Autograd then need not keep x.
+        """
+        return None
 
     def out_label(self, result: str) -> str:
         """How the user named the array that receives a result."""

@@ -40,6 +40,7 @@ class Grads:
     gate: Any = None
     a_log: Any = None
     dt_bias: Any = None
+    probs: Any = None
     y: Any = None
     parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
 

@@ -58,6 +58,17 @@ template <class T> T exchange_lanes(T value, int lane_xor) {
   return value;
 }
 
+inline void warp_barrier() { exchange_lanes(0, 0); }
+
+inline u32 lanes_with(i32 value) {
+  u32 lanes = 0, lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32;
+  for (u32 other = 0; other < 32; ++other) lanes |= u32(exchange_lanes(value, lane ^ other) == value) << other;
+  return lanes;
+}
+
+inline i32 count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline void add_to_shared(i32* word, i32 value) { *word += value; }
+
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline u32 float_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }

@@ -4,9 +4,11 @@ import numpy as np
 import torch
 
 import cupy_act as ca
+from tests.routing.cases import COMBINE, PERMUTE
 
 _random = np.random.default_rng(0)
 _BLEND = ca.define("blend", lambda x, up, t: ca.math.tanh(x * up) + t * x, t=0.5)
+_ROUTING = {"rows": np.array([[1, 0], [-1, 2]]), "choices": np.array([1, 0, 3, -1])}
 
 
 def _floats(**shapes):
@@ -57,6 +59,8 @@ CALLS = {
         {"gate_before_norm": True},
     ),
     "decay gate": (ca.decay_gate, _floats(x=(2, 4), a_log=(2,), dt_bias=(4,)), {}),
+    "permute": (PERMUTE, _floats(x=(2, 2)) | _ROUTING, {}),
+    "combine": (COMBINE, _floats(x=(4, 2), probs=(2, 2)) | _ROUTING, {}),
 }
 
 

@@ -56,8 +56,11 @@ def _gradients(training: Family, inputs: Types, saved: Arrays, cotangents: Array
     varying = {name: type_.manual_axis_type.varying for name, type_ in inputs.items()}
     sums = {f"d{name}": in_mesh_order(frozenset().union(*varying.values()) - varying[name]) for name in wrt}
     arrays = saved | {f"d{name}": cotangent for name, cotangent in cotangents.items()}
-    parts, mesh = differentiable(with_unrounded(backward, sums), arrays), explicit_mesh(saved)
-    gradients = {}
+    if (adjoint := training.adjoint(inputs, inputs["x"].ndim)) and not sums["dx"]:
+        parts = {"dx": differentiable(adjoint, saved | {"x": cotangents["y"]})["y"]}
+    else:
+        parts = differentiable(with_unrounded(backward, sums), arrays)
+    gradients, mesh = {}, explicit_mesh(saved)
     for name in wrt:
         total = summed(parts[f"d{name}"], sums[f"d{name}"], inputs[name].dtype)
         gradients[name] = placed(total, total.shape, mesh and jax.NamedSharding(mesh, inputs[name].sharding.spec))

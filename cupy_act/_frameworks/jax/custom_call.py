@@ -126,7 +126,7 @@ def workspace_bound(family: Family, inputs: Specs, target: Target) -> Any:
     x = inputs["x"].shape
     groups = sum(math.prod(inputs[name].shape) for name in (family.counts - family.row_ids) & inputs.keys())
     # Alignment, each group's offset, and two sums for each row that is too wide for a thread block.
-    bound = 1024 + 8 * groups + math.prod(x) // 64
+    bound = family.fixed_workspace_bytes() + 1024 + 8 * groups + math.prod(x) // 64
     if family.is_gradient:
         labels, results = family.axes(inputs).labels, results_of(family, inputs)
         sums = [spec for name, spec in results.items() if len(x) < 2 or labels[name] != labels["x"]]

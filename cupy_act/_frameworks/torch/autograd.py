@@ -25,6 +25,7 @@ class Recording(NamedTuple):
     stand_ins: tuple[tuple[int, int], ...]  # the position of an input, and of the result that is saved in its place
     constants: tuple[int, ...]  # the positions of the results without a gradient
     more_gradients: tuple[str, ...]  # what the backward call takes after "dy"
+    has_adjoint: bool
 
 
 def training_call(call: str, /) -> str:
@@ -44,7 +45,8 @@ def _recording(call: str, /, inputs: tuple[str, ...], for_training: bool) -> Rec
     carriers = results if family.is_gradient else family.carriers()
     constants = [i for i, name in enumerate(results) if name not in carriers and i not in stand_ins.values()]
     more = () if family.is_gradient else tuple(f"d{name}" for name in carriers[1:])
-    return Recording(call, inputs, results, family.is_gradient, tuple(stand_ins.items()), tuple(constants), more)
+    saving = tuple(stand_ins.items()), tuple(constants), more, family.adjoint(inputs, 2) is not None
+    return Recording(call, inputs, results, family.is_gradient, *saving)
 
 
 def recording_of(call: str, inputs: tuple[str, ...], for_training: bool) -> Recording:
@@ -55,11 +57,18 @@ def _backward_call(call: str, /, wrt: tuple[str, ...], x_dtype: torch.dtype) -> 
     return family_of(call).backward(wrt, name_of(x_dtype)).text
 
 
+def _adjoint_call(call: str, /, inputs: tuple[str, ...], x_rank: int) -> str:
+    adjoint = family_of(call).adjoint(inputs, x_rank)
+    assert adjoint is not None
+    return adjoint.text
+
+
 def remember(ctx: Any, recording: Recording, run: Runner, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     """`run` will make the backward call."""
     ctx.call, ctx.inputs, ctx.x_dtype, ctx.run = recording.call, recording.inputs, inputs[0].dtype, run
     ctx.differentiable_results = recording.results if recording.is_gradient else None
     ctx.more_gradients, saved = recording.more_gradients, list(inputs)
+    ctx.rank_of_unsaved_x = saved.pop(0).dim() if recording.has_adjoint else None
     for position, result in recording.stand_ins:
         saved[position] = results[result]
         if getattr(inputs[position], "activation_offloading", False):  # Megatron's offloading hook reads it
@@ -78,6 +87,10 @@ def gradients(ctx: Any, needed: Sequence[bool], incoming: Sequence[Tensor | None
     call = constant(_backward_call, ctx.call, {"wrt": wrt, "x_dtype": ctx.x_dtype})
     if (dy := incoming[0]) is None:
         return [None] * len(needed)
+    if ctx.rank_of_unsaved_x is not None:
+        call = constant(_adjoint_call, ctx.call, {"inputs": ctx.inputs, "x_rank": ctx.rank_of_unsaved_x})
+        arrays = dict(zip(ctx.inputs, (dy, *ctx.saved_tensors), strict=True))
+        return [(invoke if is_dynamo() else ctx.run)(call, arrays, {})["y"], *[None] * (len(needed) - 1)]
     arrays = dict(zip(ctx.inputs, ctx.saved_tensors, strict=True), dy=dy)
     if ctx.more_gradients:  # such a call has no constants, so autograd gives zeros for a result that was not used
         arrays.update(zip(ctx.more_gradients, incoming[1:], strict=True))

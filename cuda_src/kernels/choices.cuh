@@ -1,0 +1,41 @@
+// Some of one token's choices, for the kernels that move rows between tokens and experts.
+#pragma once
+#include "common/tile.cuh"
+
+// With P::per_choice the array of tokens is [T, K, D], and each of its rows counts as a token with one choice.
+template <class P> struct Choices {
+  using Index = typename P::Index;
+  using Math = typename P::Math;
+  static constexpr int size = P::in_flight;
+
+  Index row[size];  // -1 if it was dropped, is out of range, or does not exist
+  Math weight[size];
+
+  static DEVICE Row<Index, 2> place(const P& p, Index token, Index choice) {
+    if constexpr (P::per_choice) return p.outer.split(token);
+    else return {token, choice};
+  }
+
+  static DEVICE auto where_token(const P& p, Index token) {
+    if constexpr (P::per_choice) return p.outer.split(token);
+    else return Row<Index>{token};
+  }
+
+  DEVICE Choices(const P& p, Index token, Index first) {
+    decltype(p.row_of.load(place(p, token, first))) rows[size];
+    decltype(p.probs.load(place(p, token, first))) probs[size];
+    auto exists = [&](int i) { return token < Index(p.units) && first + i < Index(p.top); };
+    UNROLL for (int i = 0; i < size; ++i) {
+      if (!exists(i)) continue;
+      rows[i] = p.row_of.load(place(p, token, first + i));
+      probs[i] = p.probs.load(place(p, token, first + i));
+    }
+    UNROLL for (int i = 0; i < size; ++i) {
+      i64 number = exists(i) ? rows[i].template get<i64>() : -1;
+      row[i] = number >= 0 && number < p.row_count ? Index(number) : -1;
+      weight[i] = row[i] < 0 ? 0 : probs[i].template get<Math>();
+    }
+  }
+
+  DEVICE Math weighed(int i, Math value) const { return P::has_probs ? weight[i] * value : value; }
+};

@@ -1,0 +1,25 @@
+// by_token[t] is the sum over k, in order, of probs[t, k] by_row[row_of[t, k]]: combine, and permute's backward.
+#pragma once
+#include "kernels/choices.cuh"
+
+template <class P> DEVICE void gather_rows(const P& p) {
+  using Index = typename P::Index;
+  using Math = typename P::Math;
+  constexpr int size = Tile<P>::size;
+  Tile<P> tile(p);
+  Index token = tile.band.begin + Index(threadIdx.y);
+  if (token >= Index(p.units)) return;
+
+  Math sums[size] = {};
+  for (Index first = 0; first < Index(p.top); first += P::in_flight) {
+    Choices<P> choices(p, token, first);
+    decltype(p.by_row.load(tile.lane, Row<Index>{})) loaded[P::in_flight];
+    UNROLL for (int k = 0; k < P::in_flight; ++k)
+      if (choices.row[k] >= 0) loaded[k] = p.by_row.load(tile.lane, Row<Index>{choices.row[k]});
+    UNROLL for (int k = 0; k < P::in_flight; ++k) {
+      if (choices.row[k] < 0) continue;
+      UNROLL for (int i = 0; i < size; ++i) sums[i] += choices.weighed(k, loaded[k].template get<Math>(i));
+    }
+  }
+  p.by_token.store(tile.lane, Choices<P>::where_token(p, token), sums);
+}

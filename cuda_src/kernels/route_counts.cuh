@@ -1,0 +1,32 @@
+// How many choices each block of `route` has for each expert. A warp takes `span` adjacent choices.
+#pragma once
+#include "common/matrix.cuh"
+
+// Calls use(choice, expert) for the warp's choices, 32 at a time, with all its lanes. A dropped one has expert -1.
+template <class P, class Use> DEVICE void for_each_choice(const P& p, Use use) {
+  i64 first = (i64(blockIdx.x) * blockDim.y + threadIdx.y) * p.span;
+  auto expert_of = [&](i64 choice) {
+    if (choice >= lesser(first + p.span, p.count)) return -1;
+    i64 id = p.ids.load(p.shape.split(i32(choice))).template get<i64>();
+    return id >= 0 && id < p.experts ? i32(id) : -1;
+  };
+  i32 next = expert_of(first + threadIdx.x);
+  for (i64 round = first; round < lesser(first + p.span, p.count); round += warp_size) {
+    i32 expert = next;
+    next = expert_of(round + warp_size + threadIdx.x);  // in flight meanwhile
+    use(i32(round + threadIdx.x), expert);
+  }
+}
+
+template <class P> DEVICE void route_counts(const P& p) {
+  i32 thread = threadIdx.y * warp_size + threadIdx.x, threads = blockDim.y * warp_size;
+  i32* counts = shared_memory<i32>();
+  for (i32 expert = thread; expert < p.experts; expert += threads) counts[expert] = 0;
+  block_barrier();
+  for_each_choice(p, [&](i32, i32 expert) {
+    if (expert >= 0) add_to_shared(counts + expert, 1);
+  });
+  block_barrier();
+  for (i32 expert = thread; expert < p.experts; expert += threads)
+    p.counts.store(Row<i32, 2>{i32(blockIdx.x), expert}, counts[expert]);
+}

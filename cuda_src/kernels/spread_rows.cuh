@@ -1,0 +1,59 @@
+// by_row[row_of[t, k]] = probs[t, k] by_token[t], and 0 in rows without a choice: permute, and combine's backward.
+// There dprobs[t, k] is the product of by_token[t] with that row of `saved`. A token is read once for all its rows.
+#pragma once
+#include "common/reduce.cuh"
+#include "kernels/choices.cuh"
+
+template <class P> DEVICE void spread_rows(const P& p) {
+  using Index = typename P::Index;
+  using Math = typename P::Math;
+  constexpr int size = Tile<P>::size, in_flight = P::in_flight;
+  Tile<P> tile(p);
+  Index token = tile.band.begin + Index(threadIdx.y), top = greater(Index(p.top), Index(1));
+
+  for (Index first = 0; first < top; first += in_flight) {
+    auto lane = tile.lane;
+    decltype(p.by_token.load(lane, Choices<P>::where_token(p, token))) own;
+    auto load_own = [&] {
+      if (token < Index(p.units)) own = p.by_token.load(lane, Choices<P>::where_token(p, token));
+    };
+    load_own();
+
+    // The rows are dealt out to the tokens, to find those that no choice fills.
+    Index first_row = token * top + first;
+    auto is_dealt = [&](int k) { return P::has_choice_of && first + k < top && first_row + k < Index(p.row_count); };
+    decltype(p.choice_of.load(Row<Index>{})) choice_of[in_flight];
+    UNROLL for (int k = 0; k < in_flight; ++k)
+      if (is_dealt(k)) choice_of[k] = p.choice_of.load(Row<Index>{first_row + k});
+    Choices<P> choices(p, token, first);
+
+    Math products[in_flight] = {};
+    for (;;) {  // a block that takes products goes along the whole row
+      decltype(p.saved.load(lane, Row<Index>{})) saved[in_flight];
+      UNROLL for (int k = 0; k < in_flight; ++k)
+        if (choices.row[k] >= 0) saved[k] = p.saved.load(lane, Row<Index>{choices.row[k]});
+      UNROLL for (int k = 0; k < in_flight; ++k) {
+        Math values[size] = {};
+        if (is_dealt(k) && choice_of[k].template get<i64>() < 0) p.by_row.store(lane, Row<Index>{first_row + k}, values);
+        if (choices.row[k] < 0) continue;
+        UNROLL for (int i = 0; i < size; ++i) {
+          Math value = own.template get<Math>(i);
+          values[i] = choices.weighed(k, value);
+          if (P::has_dprobs && lane.has(i)) products[k] += value * saved[k].template get<Math>(i);
+        }
+        p.by_row.store(lane, Row<Index>{choices.row[k]}, values);
+      }
+      lane.first += Index(blockDim.x) * size;
+      if (!P::has_dprobs || lane.first >= lane.width) break;
+      load_own();
+    }
+
+    if constexpr (P::has_dprobs) {
+      UNROLL for (int k = 0; k < in_flight; ++k) {
+        Math product = reduce_row<P>(products[k]);
+        if (threadIdx.x == 0 && token < Index(p.units) && first + k < Index(p.top))
+          p.dprobs.store(Row<Index, 2>{token, first + k}, product);
+      }
+    }
+  }
+}

@@ -1,0 +1,124 @@
+"""The ops that take tokens to their experts and back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+from .._core.results import Grads, container
+from .._families.routing import Combine, Permute, Route
+from .._families.routing.family import MOST_EXPERTS, MOST_ROWS
+from .._frameworks import constant, run
+from .deltanet import _given, _Layer
+from .options import whole_number
+
+
+@container
+@dataclasses.dataclass(eq=False)
+class Routing:
+    """Where the choices of T tokens lie among R rows that are sorted by expert. All are int32.
+
+    group_sizes  [E]     each expert's rows, its filler included
+    rows         [T, K]  the row of each choice, or -1 if it was dropped
+    choices      [R]     t * K + k of each row, or -1 if it has no choice
+    """
+
+    group_sizes: Any
+    rows: Any
+    choices: Any
+
+
+def _route_call(name: str, /, num_experts: Any, align: Any) -> str:
+    experts, align = whole_number(f"{name}: num_experts", num_experts), whole_number(f"{name}: align", align)
+    if experts > MOST_EXPERTS:
+        raise ValueError(f"{name}: num_experts must be at most {MOST_EXPERTS}, got {experts}")
+    if experts * align > MOST_ROWS:
+        raise ValueError(f"{name}: a routing has at most 2**30 rows, but align={align} needs {experts * align}")
+    return Route(name=name, experts=experts, align=align).text
+
+
+def _require_routing(what: str, routing: Any) -> None:
+    if not isinstance(routing, Routing):
+        raise TypeError(f"{what} must be a cupy_act.Routing, got {type(routing).__name__}")
+
+
+def _indices(op: str, routing: Routing) -> dict[str, Any]:
+    _require_routing(f"{op}: routing", routing)
+    return {"rows": routing.rows, "choices": routing.choices}
+
+
+def route(
+    expert_ids: Any, num_experts: SupportsIndex, align: SupportsIndex = 1, *, out: Routing | None = None
+) -> Routing:
+    """Sorts the tokens' choices by expert, keeping their order within each.
+
+    expert_ids  [T, K], int32 or int64. An id outside 0 to num_experts - 1 is dropped
+    align       each expert's rows are a multiple of this, by filler rows at their end
+
+    There are T * K + num_experts * (align - 1) rows, rounded up to a multiple of `align`, whatever the ids are.
+    """
+    buffers = {}
+    if out is not None:
+        _require_routing("route: out", out)
+        buffers = _given({}, group_sizes=out.group_sizes, rows=out.rows, choices=out.choices)
+    call = constant(_route_call, "route", {"num_experts": num_experts, "align": align})
+    results = run(call, {"x": expert_ids}, buffers)
+    return Routing(results["group_sizes"], results["rows"], results["choices"])
+
+
+class PermuteOp(_Layer):
+    """x [T, D] as the rows [R, D] of a routing: each choice's row is its token's, and other rows are 0.
+
+    x may also be [T, K, D], with a row for each choice.
+    """
+
+    name = "permute"
+    _call = Permute(name=name).text
+
+    def __call__(self, x: Any, routing: Routing, *, out: Any = None) -> Any:
+        return run(self._call, {"x": x, **_indices(self.name, routing)}, _given({}, y=out))["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        routing: Routing,
+        *,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+    ) -> Grads:
+        """The gradient of x."""
+        return self._backward(self._call, {"x": x, "dy": dy, **_indices(self.name, routing)}, wrt, return_output, out)
+
+
+class CombineOp(_Layer):
+    """y[t] = sum over k of probs[t, k] * the row of that choice: rows [R, D] as tokens [T, D].
+
+    Without `probs` each counts once. Rows without a choice, and a dropped choice's probs, play no part.
+    """
+
+    name = "combine"
+    _call = Combine(name=name).text
+
+    def __call__(self, rows: Any, routing: Routing, probs: Any = None, *, out: Any = None) -> Any:
+        arrays = _given({"x": rows, **_indices(self.name, routing)}, probs=probs)
+        return run(self._call, arrays, _given({}, y=out))["y"]
+
+    def backward(
+        self,
+        dy: Any,
+        rows: Any,
+        routing: Routing,
+        probs: Any = None,
+        *,
+        wrt: Sequence[str] | None = None,
+        return_output: bool = False,
+        out: Grads | None = None,
+    ) -> Grads:
+        """The gradients of rows, as `x`, and of probs."""
+        arrays = _given({"x": rows, "dy": dy, **_indices(self.name, routing)}, probs=probs)
+        return self._backward(self._call, arrays, wrt, return_output, out)
+
+
+permute = PermuteOp()
+combine = CombineOp()
