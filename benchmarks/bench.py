@@ -91,6 +91,16 @@ class Bench:
         self.synchronize()
         return host_microseconds(run, calls)
 
+    def queued_time(self, run: Callable[[], Any], steps: int = 5) -> float:
+        """Microseconds per call of several in a row, until the GPU has finished: the slower of host and GPU counts."""
+
+        def several() -> None:
+            for _ in range(1 if self.smoke else steps):
+                run()
+            self.synchronize()
+
+        return self.host_time(several, 1) / steps
+
     def synchronize(self) -> None:
         if not self.smoke:
             torch.cuda.synchronize()

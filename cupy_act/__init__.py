@@ -112,6 +112,6 @@ for _public in (FP8, MXFP8, Grads, Op, Quantized, Routing, define, get, route, *
     _public.__module__ = __name__
 
 _load_with("torch", f"{__name__}._frameworks.torch")
-_load_with("torch", f"{__name__}._nn.products")
+_load_with("torch", f"{__name__}._nn.operators")
 _load_with("torch.distributed.tensor", f"{__name__}._frameworks.torch.sharding")
 _load_with("jax", f"{__name__}._frameworks.jax_pytrees")

@@ -253,16 +253,6 @@ def _layer_cases(bench: Bench) -> Iterator[Case]:
 
         return Contender(name, lambda: Trial(run, layer().check), **warmup)
 
-    def queued_time(run: Callable[[], Arrays], steps: int = 5) -> float:
-        """Steps take milliseconds, so a few in a row hide the host without a graph."""
-
-        def several() -> None:
-            for _ in range(steps):
-                run()
-            bench.synchronize()
-
-        return bench.host_time(several, 1) / steps
-
     def compiled(layer: Layer) -> torch.Tensor:
         return layer.plain(peers.compiled(plain_layer, bench.smoke))
 
@@ -272,9 +262,9 @@ def _layer_cases(bench: Bench) -> Iterator[Case]:
     )
     keeping, recomputing = (partial(Layer.ours, recompute=recompute) for recompute in (False, True))
     ours, better = contender(OURS, keeping, compile_seconds=1.0, compile_key="GroupedMLP"), (times_fastest_peer(0.99),)
-    yield Case("layer/time", ours, queued_time, rivals, better, rounds=bench.rounds)
+    yield Case("layer/time", ours, bench.queued_time, rivals, better, rounds=bench.rounds)
     yield Case("layer/peak_memory", ours, bench.device_memory, rivals, better, unit="MB")
-    yield Case("layer/recompute/time", contender(OURS, recomputing), queued_time, rounds=bench.rounds)
+    yield Case("layer/recompute/time", contender(OURS, recomputing), bench.queued_time, rounds=bench.rounds)
     # The activation's input is twice as wide as its output, so two thirds stay.
     ours, rival = contender(OURS, recomputing, backward=False), contender("recompute=False", keeping, backward=False)
     yield Case("layer/recompute/kept_memory", ours, bench.kept_memory, (rival,), (times_fastest_peer(0.67),), unit="MB")

@@ -1,4 +1,5 @@
 // by_token[t] is the sum over k, in order, of probs[t, k] by_row[row_of[t, k]]: combine, and permute's backward.
+// With a bias, each row first gets row_scale times that of its expert.
 #pragma once
 #include "kernels/choices.cuh"
 
@@ -14,11 +15,22 @@ template <class P> DEVICE void gather_rows(const P& p) {
   for (Index first = 0; first < Index(p.top); first += P::in_flight) {
     Choices<P> choices(p, token, first);
     decltype(p.by_row.load(tile.lane, Row<Index>{})) loaded[P::in_flight];
-    UNROLL for (int k = 0; k < P::in_flight; ++k)
-      if (choices.row[k] >= 0) loaded[k] = p.by_row.load(tile.lane, Row<Index>{choices.row[k]});
+    decltype(p.bias.load(tile.lane, Row<Index>{})) bias[P::in_flight];
+    decltype(p.row_scale.load(Row<Index>{})) scale[P::in_flight];
     UNROLL for (int k = 0; k < P::in_flight; ++k) {
       if (choices.row[k] < 0) continue;
-      UNROLL for (int i = 0; i < size; ++i) sums[i] += choices.weighed(k, loaded[k].template get<Math>(i));
+      loaded[k] = p.by_row.load(tile.lane, Row<Index>{choices.row[k]});
+      if constexpr (P::has_bias) bias[k] = p.bias.load(tile.lane, Row<Index>{choices.expert[k]});
+      scale[k] = p.row_scale.load(Row<Index>{choices.row[k]});
+    }
+    UNROLL for (int k = 0; k < P::in_flight; ++k) {
+      if (choices.row[k] < 0) continue;
+      UNROLL for (int i = 0; i < size; ++i) {
+        Math value = loaded[k].template get<Math>(i);
+        if constexpr (P::has_bias)
+          value += (P::has_row_scale ? scale[k].template get<Math>() : 1) * bias[k].template get<Math>(i);
+        sums[i] += choices.weighed(k, value);
+      }
     }
   }
   p.by_token.store(tile.lane, Choices<P>::where_token(p, token), sums);

@@ -1,76 +1,72 @@
-"""PyTorch's grouped matrix product, for any width, dtype and number of experts.
+"""PyTorch's grouped matrix product, for any width, dtype and number of experts, with derivatives of any order.
 
-These are operators, so that torch.compile need not trace what depends on addresses and counts, and so that the pass
-after a product can work in place under it too.
+Expert e has the rows up to `ends[e]`. Those past the last end are padding: no product reads them.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .._frameworks.torch import internals
+from .._frameworks import constant
+from .._frameworks.constants import is_dynamo
+from .._frameworks.torch.adapter import has_memory
 from .._ops.builtin import identity
+from .steps import Step
 
 _MAX_GROUPS = 1023  # of one call
 _ALIGNMENT = 16  # bytes, of addresses and strides
 
 
-@torch.library.custom_op("cupy_act::groups", mutates_args=())
-def groups(group_sizes: Tensor, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each expert's size and end, on `device`. Whatever the counts, the ends rise and stay within the rows."""
-    if group_sizes.is_cpu:
-        sizes = group_sizes.tolist()
-        if min(sizes) < 0:
-            raise ValueError(f"GroupedMLP: group_sizes must not be negative, got {min(sizes)}")
-        if sum(sizes) > rows:
-            raise ValueError(f"GroupedMLP: group_sizes must add up to at most {rows}, x's rows, got {sum(sizes)}")
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise ValueError("GroupedMLP: group_sizes must be on the GPU while a graph is captured")
-    clamped = group_sizes.clamp(0, rows).to(device, torch.int64, non_blocking=True)
-    return clamped, clamped.cumsum(0).clamp_(max=rows).int()
+def linear(x: Tensor, weight: Tensor, ends: Tensor, *, zero_y: bool = False, zero_dx: bool = False) -> Tensor:
+    """Each row times its expert's `[out, in]` weight. The padding of y and of dx is unwritten, unless it is zeroed."""
+    return (_SYNCED_LINEAR if _synchronizes(x) else _LINEAR)(x, weight, ends, zero_y, zero_dx)
 
 
-@groups.register_fake
-def _(group_sizes: Tensor, rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    sizes = torch.empty(group_sizes.shape, dtype=torch.int64, device=device)
-    return sizes, torch.empty_like(sizes, dtype=torch.int32)
+def outer(dy: Tensor, x: Tensor, ends: Tensor, is_transposed: bool = False) -> Tensor:
+    """dy^T x over each expert's rows: `[experts, out, in]`. It is stored `[experts, in, out]` if `is_transposed`."""
+    step = _SYNCED_OUTER if _synchronizes(x) else _OUTER
+    return step(x, dy, ends).mT if is_transposed else step(dy, x, ends)
 
 
-@torch.library.custom_op("cupy_act::grouped_linear", mutates_args=())
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, *, zero_padding: bool) -> Tensor:
-    """Each row times its expert's `[out, in]` weight. Rows past the last end are unwritten, unless `zero_padding`."""
+def is_transposed(weight: Tensor) -> bool:
+    """Whether it is a view of `[in, out]`. Its gradient is stored likewise, or autograd would copy that."""
+    return weight.stride(-2) == 1 and weight.stride(-1) != 1
+
+
+def zero_rows(like: Tensor) -> Tensor:
+    """Zeros that cost no memory traffic. A whole row of them, so that kernels can still load vectors."""
+    return like.new_zeros(like.shape[1]).expand(like.shape)
+
+
+def _has_own_kernel(_: str, /, device: int) -> bool:
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _synchronizes(x: Tensor) -> bool:
+    """Whether `grouped_mm` reads the ends on the host, so that the compiler must keep it out of a CUDA graph."""
+    return x.is_cuda and not (x.dtype == torch.bfloat16 and constant(_has_own_kernel, "", {"device": x.device.index}))
+
+
+def _run_linear(x: Tensor, weight: Tensor, ends: Tensor, zero_y: bool, zero_dx: bool) -> Tensor:
     y = _linear(x, weight, ends)
-    if zero_padding:
-        # With the mask inverted, this writes the padding and touches no live row.
-        identity(zero_rows(y), row_mask=_row_numbers(y) >= ends[-1], out=y, padding="keep")
+    if zero_y or torch.is_anomaly_enabled():
+        # With the mask inverted, this writes the padding alone. A checkpoint that has kept y need not hear of it.
+        identity(zero_rows(y), row_mask=_row_numbers(y) >= ends[-1], out=y.data, padding="keep")
     return y
 
 
-@torch.library.custom_op("cupy_act::grouped_affine", mutates_args=())
-def grouped_affine(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor | None, sizes: Tensor, ends: Tensor
-) -> Tensor:
-    """`scale * (grouped_linear + bias)`, and 0 in the padding."""
-    y = _linear(x, weight, ends)
-    return identity(y, bias=bias, row_scale=scale, group_sizes=sizes, out=y)
+def _linear_gradients(arguments: Sequence[Any], dy: Tensor, needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    x, weight, ends, _, zero_dx = arguments
+    dx = linear(dy, weight.mT, ends, zero_y=zero_dx, zero_dx=True) if needed[0] else None
+    return dx, outer(dy, x, ends, is_transposed(weight)) if needed[1] else None
 
 
-def _fake_rows(x: Tensor, weight: Tensor, *rest: object, **options: object) -> Tensor:
-    return x.new_empty((x.shape[0], weight.shape[1]))
-
-
-grouped_linear.register_fake(_fake_rows)
-grouped_affine.register_fake(_fake_rows)
-
-
-@torch.library.custom_op("cupy_act::grouped_weight_gradient", mutates_args=())
-def weight_gradient(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    """dy^T x over each expert's rows: `[experts, out, in]`."""
+def _run_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     shape = len(ends), dy.shape[1], x.shape[1]
     if not len(x):
         return x.new_zeros(shape)
@@ -91,38 +87,33 @@ def weight_gradient(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     return result
 
 
-@weight_gradient.register_fake
-def _(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    return x.new_empty((ends.shape[0], dy.shape[1], x.shape[1]))
+def _outer_gradients(arguments: Sequence[Any], grad: Tensor, needed: Sequence[bool]) -> Sequence[Tensor | None]:
+    dy, x, ends = arguments
+    zeroed = functools.partial(linear, ends=ends, zero_y=True, zero_dx=True)
+    return zeroed(x, grad) if needed[0] else None, zeroed(dy, grad.mT) if needed[1] else None
 
 
-def refuse_tangents(values: Iterable[Any]) -> None:
-    """The operators would drop them. TorchDynamo traces this."""
-    if not internals.may_have_tangents():
+def _rows_of_experts(ends: Tensor, *arrays: Tensor) -> Iterator[tuple[Any, list[Tensor]]]:
+    """Each expert's rows, and those of the arrays. Where the ends cannot be read, all rows under a mask."""
+    known = None if is_dynamo() else torch.func.debug_unwrap(ends)
+    if known is not None and has_memory(known) and known.shape == ends.shape:
+        for rows in _slices(known):
+            yield rows, [array[rows] for array in arrays]
         return
-    # Neither a compiler's tangents nor those of an outer transform can be seen.
-    may_be_hidden = internals.is_in_torch_func() or (torch.compiler.is_compiling() and internals.is_in_forward_mode())
-    if may_be_hidden or any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in values):
-        raise TypeError("GroupedMLP: forward-mode derivatives are not supported")
+    expert_of_row = (_row_numbers(arrays[0])[:, None] >= ends).sum(1, keepdim=True)
+    for expert in range(len(ends)):
+        yield expert_of_row == expert, [torch.where(expert_of_row == expert, array, 0) for array in arrays]
 
 
-def _refusing_tangents(dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An exported program calls the operators without the layer."""
-
-    def checked(*arguments: Any, **keywords: Any) -> Tensor:
-        refuse_tangents(arguments)
-        return dispatch(*arguments, **keywords)
-
-    return checked
+def _plain_linear(x: Tensor, weight: Tensor, ends: Tensor, *_: bool) -> Tensor:
+    parts = [(rows, own @ w.mT) for (rows, (own,)), w in zip(_rows_of_experts(ends, x), weight.unbind(), strict=True)]
+    if isinstance(last := parts[-1][0], slice):
+        return F.pad(torch.cat([y for _, y in parts]), (0, 0, 0, len(x) - last.stop))
+    return functools.reduce(torch.add, [torch.where(rows, y, 0) for rows, y in parts])
 
 
-internals.intercept(torch.ops.cupy_act.grouped_linear.default, _refusing_tangents)
-internals.intercept(torch.ops.cupy_act.grouped_affine.default, _refusing_tangents)
-
-
-def zero_rows(like: Tensor) -> Tensor:
-    """Zeros that cost no memory traffic. A whole row of them, so that kernels can still load vectors."""
-    return like.new_zeros(like.shape[1]).expand(like.shape)
+def _plain_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    return torch.stack([own_dy.mT @ own_x for _, (own_dy, own_x) in _rows_of_experts(ends, dy, x)])
 
 
 def _linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -133,8 +124,9 @@ def _linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
             torch.mm(x[rows], weight[expert].T, out=y[rows])
         return y
     x = _aligned(x, 1)
-    columns = _aligned(weight.mT, 2) if weight.stride(1) == 1 else _aligned(weight, 2).mT
-    y = F.grouped_mm(x, columns[:_MAX_GROUPS], offs=ends[:_MAX_GROUPS])
+    columns = _aligned(weight.mT, 2) if is_transposed(weight) else _aligned(weight, 2).mT
+    are_few = len(ends) <= _MAX_GROUPS  # then nothing is sliced, which would cost a decoding step microseconds
+    y = F.grouped_mm(x, columns if are_few else columns[:_MAX_GROUPS], offs=ends if are_few else ends[:_MAX_GROUPS])
     for experts, start, own_ends in _later_calls(ends):
         later = F.grouped_mm(_shifted(x, start), columns[experts], offs=own_ends)
         y = torch.where((_row_numbers(y) < start)[:, None], y, _shifted(later, -start))
@@ -152,7 +144,7 @@ def _aligned(array: Tensor, axes: int) -> Tensor:
         return padded
     if not array.is_contiguous() or array.data_ptr() % _ALIGNMENT:
         array = array.clone(memory_format=torch.contiguous_format)
-    return array.view(-1).view(shape)  # "contiguous" allows any stride on an axis of size 1
+    return array.view(-1).view(shape) if 1 in shape else array  # "contiguous" allows any stride on such an axis
 
 
 def _later_calls(ends: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -173,3 +165,23 @@ def _row_numbers(array: Tensor) -> Tensor:
 
 def _slices(ends: Tensor) -> Iterator[slice]:
     return itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
+
+
+_linear_step = functools.partial(
+    Step,
+    run=_run_linear,
+    fake=lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[1])),
+    plain=_plain_linear,
+    gradients=_linear_gradients,
+    reads=lambda have_gradients: have_gradients[1:2],
+)
+_outer_step = functools.partial(
+    Step,
+    run=_run_outer,
+    fake=lambda dy, x, ends: x.new_empty((ends.shape[0], dy.shape[1], x.shape[1])),
+    plain=_plain_outer,
+    gradients=_outer_gradients,
+    reads=lambda _: (),
+)
+_LINEAR, _SYNCED_LINEAR = _linear_step("expert_linear"), _linear_step("synced_expert_linear", synchronizes=True)
+_OUTER, _SYNCED_OUTER = _outer_step("expert_outer"), _outer_step("synced_expert_outer", synchronizes=True)

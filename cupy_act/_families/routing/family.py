@@ -62,7 +62,8 @@ class Route(Family):
 class _Routed(Differentiable):
     """A call that moves rows along a routing."""
 
-    integer_inputs = counts = row_ids = frozenset({"rows", "choices"})
+    counts = row_ids = frozenset({"rows", "choices"})
+    integer_inputs = counts | {"expert_ids"}
     moves: ClassVar[Moves]
 
     def require_routing(self, inputs: Specs) -> None:
@@ -110,7 +111,11 @@ class _Permuting(_Routed):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Combining(_Routed):
-    """x holds the rows."""
+    """x holds the rows.
+
+    The layers also pass a `bias` [E, D], with `expert_ids` [T, K] and perhaps a `row_scale` [R]: a choice then adds its
+    row's scale times its expert's bias, and is dropped if it has no expert. They differentiate such a call themselves.
+    """
 
     moves = Moves(spread=("dy", "dx"), gather=("x", "y"))
 

@@ -63,7 +63,7 @@ def _traversal(name: str, views: Views, by_token: str, by_row: str, target: Targ
     (tokens, top), (rows,), width = views["rows"].shape, views["choices"].shape, views["x"].shape[-1]
     spreads = name == "spread_rows"
     takes_products = spreads and "dprobs" in views
-    roles = {"by_token": by_token, "by_row": by_row, "saved": "x" if takes_products else ""}
+    roles = {"by_token": by_token, "by_row": by_row, "saved": "x" if takes_products else "", "bias": "bias"}
     arrays = {role: views[own].with_columns() for role, own in roles.items() if own in views}
     per_choice = len(arrays["by_token"].shape) == 3
     units, choices = (tokens * top, 1) if per_choice else (tokens, top)  # a choice with a row of its own is a token
@@ -77,7 +77,7 @@ def _traversal(name: str, views: Views, by_token: str, by_row: str, target: Targ
         tiles = tiling.independent(columns)
     # Each token also looks at as many rows as it has choices, to zero those that nothing fills.
     grid_rows = max(units, ceil_div(rows, max(choices, 1))) if spreads else units
-    in_flight = max(min(choices, _CHOICES_IN_FLIGHT // columns.chunks // (1 + takes_products)), 1)
+    in_flight = max(min(choices, _CHOICES_IN_FLIGHT // columns.chunks // (1 + (takes_products or "bias" in views))), 1)
     math_type = math_dtype(views["x"].dtype)
     launch = tiling.launch_tiles(
         name,
@@ -91,7 +91,8 @@ def _traversal(name: str, views: Views, by_token: str, by_row: str, target: Targ
             "row_count": fields.integer(rows),
             "row_of": fields.values(views["rows"]),
             **{role: fields.matrix(arrays.get(role), columns.chunk) for role in roles},
-            "probs": fields.values(views.get("probs")),
+            **{own: fields.values(views.get(own)) for own in ("probs", "expert_ids", "row_scale")},
+            "experts": fields.integer(views["bias"].shape[0]) if "bias" in views else fields.ABSENT,
             "choice_of": fields.values(views["choices"] if spreads and by_row in views else None),
             "dprobs": fields.values(views["dprobs"] if takes_products else None),
         },

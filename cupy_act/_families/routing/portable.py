@@ -55,6 +55,9 @@ def move(work: Work, moves: Moves) -> None:
         array = work.arrays[name]
         return xp.convert(_picked(work, array[..., block.box[-1]] if xp.in_blocks else array, *index), math)
 
+    def values_of(name: str, *index: Any) -> Any:
+        return xp.convert(_picked(work, work.arrays[name], *index), math)[..., None]
+
     def weighed(values: Any, weights: Any, row: Any) -> Any:
         is_live, zero = ((row >= 0) & (row < rows))[..., None], xp.full((), 0, math)
         return values * xp.where(is_live, weights, zero)
@@ -65,7 +68,7 @@ def move(work: Work, moves: Moves) -> None:
         index = choice // per_token, choice % per_token
         values = taken(block, source, *index[: work.arrays[source].ndim - 1])
         if "probs" in work.arrays:
-            values = values * xp.convert(_picked(work, work.arrays["probs"], *index), math)[:, None]
+            values = values * values_of("probs", *index)
         return {result: values}
 
     def products(block: Block) -> Arrays:
@@ -74,7 +77,14 @@ def move(work: Work, moves: Moves) -> None:
 
     def gather(block: Block) -> Arrays:
         row = block.raw("rows")[..., 0]
+        if "bias" in work.arrays:
+            expert = block.raw("expert_ids")[..., 0]
+            row = xp.where((expert >= 0) & (expert < work.inputs["bias"].shape[0]), row, -1)
         terms = taken(block, source, row)
+        if "bias" in work.arrays:
+            bias = taken(block, "bias", xp.where(row < 0, -1, expert))
+            has_scale = "row_scale" in work.arrays
+            terms = terms + (bias * values_of("row_scale", row) if has_scale else bias)
         terms = weighed(terms, block["probs"], row) if "probs" in block else terms
         if len(work.results[result].shape) == 3:
             return {result: terms}
@@ -91,4 +101,4 @@ def move(work: Work, moves: Moves) -> None:
     source, result = moves.gather
     if result in work.results:
         frame = Frame(grid.shape) if len(work.results[result].shape) == 3 else by_token
-        work.map(grid, {"rows": by_choice, "probs": by_choice}, {result: frame}, gather)
+        work.map(grid, dict.fromkeys(("rows", "probs", "expert_ids"), by_choice), {result: frame}, gather)

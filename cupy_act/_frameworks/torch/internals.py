@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -158,14 +158,50 @@ def example_of(size: torch.SymInt) -> int | None:
 
 _keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph")
 _clear_saved = _find("torch._C:_FunctionBase.maybe_clear_saved_tensors")
+_storage_users = _find("torch._C:_storage_Use_Count")
+_has_handles = _find("torch:UntypedStorage._cdata") is not None
 
 
-def release_saved_tensors(ctx: Any) -> bool:
-    """In a backward: drops the graph's hold on the saved tensors, and says so, unless it will be run again."""
-    if not (_keeps_graph and _clear_saved) or _keeps_graph():
+def release_saved_tensors(ctx: Any) -> None:
+    """In a backward: drops the graph's hold on the saved tensors, unless it will be run again."""
+    if _keeps_graph and _clear_saved and not _keeps_graph():
+        _clear_saved(ctx)
+
+
+def has_memory_to_itself(tensor: Tensor) -> bool:
+    """Whether no other tensor shares its storage. False if that cannot be told."""
+    if not (_storage_users and _has_handles):
         return False
-    _clear_saved(ctx)
-    return True
+    storage = tensor.untyped_storage()
+    return _storage_users(storage._cdata) == 2  # this object is the second
+
+
+# Without it, a layer's backward also computes the gradients that `autograd.grad` did not ask for.
+
+_will_run = _find("torch._C:_will_engine_execute_node")
+
+
+def asked_for(ctx: Any, needed: Sequence[bool]) -> list[bool]:
+    """In a backward: those of the inputs that have a gradient, whose gradient this run of autograd uses."""
+
+    def is_used(node: Any) -> bool:
+        try:
+            return not _will_run or _will_run(node)
+        except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
+            return True
+
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [is_needed and is_used(next(nodes)) for is_needed in needed]
+
+
+# Without it, `MLP` does not recompute.
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_has_hook_tables = _find("torch.nn:Module", lambda module: [getattr(module(), name) for name in _HOOKS]) is not None
+
+
+def may_have_hooks(module: torch.nn.Module) -> bool:
+    return not _has_hook_tables or any([len(getattr(module, name)) for name in _HOOKS])
 
 
 class OldVmap(NamedTuple):

@@ -1,10 +1,9 @@
-"""cupy_act.nn against a loop over the experts in float64."""
+"""`GroupedMLP` and `grouped_mlp`."""
 
-import contextlib
 import copy
 import io
 import pickle
-import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -12,104 +11,21 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import cupy_act as ca
-from cupy_act.nn import Activation, GroupedMLP
-
-SIZES, ROWS = (5, 0, 70, 1, 0), 83
-
-
-def swiglu(h):
-    gate, up = h.chunk(2, -1)
-    return F.silu(gate) * up
-
-
-def gpt_oss(h):
-    gate, up = h[:, ::2].clamp(max=7), h[:, 1::2].clamp(-7, 7)
-    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
-
-
-GPT_OSS = ca.swiglu_oai.with_options(interleave=1)
-FORMULAS = {ca.swiglu: swiglu, GPT_OSS: gpt_oss, ca.squared_relu: lambda h: F.relu(h) ** 2}
-LAYERS = {
-    "plain": {},
-    "gpt_oss": {"activation": GPT_OSS, "bias": True},
-    "separate": {"packed": False, "bias": True},
-    "unary": {"activation": "squared_relu"},
-}
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-def problem(device, sizes=SIZES, rows=ROWS, widths=(24, 40), dtype=torch.bfloat16, **options):
-    """A layer, then x, group_sizes, probs and dy, with NaN in their padding. The values are the same on any device."""
-    layer = GroupedMLP(len(sizes), *widths, dtype=dtype, **options).to(device)
-    x, dy = torch.randn(2, rows, widths[0], dtype=dtype).to(device)
-    probs = torch.rand(rows, dtype=torch.promote_types(dtype, torch.float32)).to(device)
-    for array in (x, dy, probs):
-        array[sum(sizes) :] = torch.nan
-    return layer, x.clone().requires_grad_(), torch.tensor(sizes, device=device), probs.requires_grad_(), dy
-
-
-def differentiate(y, dy, arrays, **options):
-    leaves = {name: array for name, array in arrays.items() if array is not None and array.requires_grad}
-    gradients = torch.autograd.grad(y, list(leaves.values()), dy, **options)
-    return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
-
-
-def results(layer, x, sizes, probs, dy, call=None):
-    y = (layer if call is None else call)(x, sizes, probs)
-    return differentiate(y, dy, {"x": x, "probs": probs, **dict(layer.named_parameters())})
-
-
-def reference(layer, x, sizes, probs, dy):
-    given = {"x": x, "probs": probs, **dict(layer.named_parameters())}
-    arrays = {n: a.detach().cpu().double().requires_grad_(a.requires_grad) for n, a in given.items() if a is not None}
-    each = {name: array.unbind() for name, array in arrays.items() if "proj" in name}
-
-    def project(rows, name, expert):
-        return F.linear(rows, each[name][expert], each[f"{name}_bias"][expert] if f"{name}_bias" in each else None)
-
-    sizes = sizes.tolist()
-    live, parts = sum(sizes), []
-    for expert, rows in enumerate(arrays["x"][:live].split(sizes)):
-        h = torch.cat([project(rows, n, expert) for n in ("gate_up_proj", "gate_proj", "up_proj") if n in each], 1)
-        parts.append(project(FORMULAS[layer.activation](h), "down_proj", expert))
-    y = torch.cat(parts) * (1 if probs is None else arrays["probs"][:live].reshape(-1, 1))
-    return differentiate(F.pad(y, (0, 0, 0, len(x) - live)), dy.cpu().double(), arrays)
-
-
-def assert_matches(got, expected, dtype):
-    """Within a few roundings of the largest value, and exactly 0 for padding and for experts with no rows."""
-    assert got.keys() == expected.keys()
-    for name, exact in expected.items():
-        value = got[name].cpu().double()
-        assert value.shape == exact.shape, name
-        if exact.numel():
-            tolerance = (3 if dtype.itemsize == 2 else 20) * torch.finfo(dtype).eps * exact.abs().max()
-            assert (value - exact).abs().max() <= tolerance, name
-            assert not value[~exact.reshape(len(exact), -1).any(1)].any(), name
-
-
-def assert_same(got, expected):
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
-
-
-def check(layer, x, *rest, call=None):
-    # Leaves NaN where the allocator will put the intermediates.
-    junk = [torch.full((1 << n,), torch.nan, device=x.device) for n in (8, 10, 12, 14) for _ in range(8)]
-    del junk
-    got = results(layer, x, *rest, call)
-    assert got["y"].dtype == x.dtype
-    assert all(value.is_contiguous() for value in got.values())
-    assert_matches(got, reference(layer, x, *rest), x.dtype)
-    return got
+from cupy_act.nn import Activation, GroupedMLP, grouped_mlp
+from tests.nn.support import (
+    GPT_OSS,
+    LAYERS,
+    ROWS,
+    SIZES,
+    assert_matches,
+    assert_same,
+    check,
+    differentiate,
+    no_synchronisation,
+    problem,
+    reference,
+    results,
+)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -142,6 +58,12 @@ def test_extreme_routings(device, sizes, rows, bias):
 def test_more_experts_than_one_product_takes(device, experts):
     sizes = [(0, 2, 1, 0, 3)[expert % 5] for expert in range(experts - 1)] + [4]
     check(*problem(device, sizes, sum(sizes) + 3, (8, 8), bias=True))
+
+
+def test_the_function_is_the_module(device):
+    layer, *arguments = problem(device, **LAYERS["gpt_oss"])
+    function = partial(grouped_mlp, activation=GPT_OSS, **dict(layer.named_parameters()))
+    assert_same(results(layer, *arguments, function), results(layer, *arguments))
 
 
 def test_strided_and_misaligned_arguments(device):
@@ -184,21 +106,6 @@ def test_recompute_keeps_one_array_less(device, bias):
     assert sorted(saved_shapes(False)) == sorted([*saved_shapes(True), (ROWS, 40)])
 
 
-def test_the_activation_input_is_freed_before_the_last_product(monkeypatch):
-    layer, x, sizes, probs, dy = problem("cpu", bias=True)
-    product, projections, alive = F.grouped_mm, [], []
-
-    def spy(*operands, offs):
-        alive.append([storage() is not None for storage in projections[:1]])
-        result = product(*operands, offs=offs)
-        projections.append(weakref.ref(result.untyped_storage()))
-        return result
-
-    monkeypatch.setattr(F, "grouped_mm", spy)
-    results(layer, x, sizes, probs, dy)
-    assert alive[-2:] == [[True], [False]]
-
-
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_activation_input_can_be_saved_as_fp8(device, packed):
     layer, x, sizes, probs, dy = problem(device, packed=packed, bias=True, recompute=True)
@@ -224,59 +131,6 @@ def test_checkpointing(device):
     layer, *arguments = problem(device, bias=True)
     got = results(layer, *arguments, lambda *given: checkpoint(layer, *given, use_reentrant=False))
     assert_same(got, results(layer, *arguments))
-
-
-def test_second_and_forward_derivatives_raise():
-    layer, x, sizes, probs, _ = problem("cpu")
-    with pytest.raises(TypeError, match="second derivatives"):
-        torch.autograd.grad(layer(x, sizes, probs).sum(), x, create_graph=True)
-    for mode in (torch.enable_grad, torch.no_grad):
-        with mode(), torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
-            layer(torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x)), sizes)
-
-
-@pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("position", [0, 2])
-def test_a_traced_layer_drops_no_tangent(bias, position):
-    layer, *given, _ = problem("cpu", bias=bias)
-    given = [tensor.detach() for tensor in given]
-    program, point = torch.export.export(layer.requires_grad_(False), tuple(given)).module(), given[position]
-
-    def by_duals(run):
-        with torch.autograd.forward_ad.dual_level():
-            return run(*given[:position], torch.autograd.forward_ad.make_dual(point, point), *given[position + 1 :])
-
-    def by_jvp(run):
-        return torch.func.jvp(lambda t: run(*given[:position], t, *given[position + 1 :]), (point,), (point,))
-
-    for derive in (by_duals, by_jvp):
-        torch.compiler.reset()
-        for attempt, run in ((derive, program), (torch.compile(derive, backend="eager"), layer)):
-            with pytest.raises(TypeError, match="GroupedMLP: forward-mode"):
-                attempt(run)
-
-
-def test_create_graph_raises_where_dynamo_alone_compiles(device):
-    torch.compiler.reset()
-    layer, x, sizes, probs, dy = problem(device, bias=True)
-    compiled = torch.compile(layer, fullgraph=True, backend="eager")
-    assert_same(results(layer, x, sizes, probs, dy, compiled), results(layer, x, sizes, probs, dy))
-    for leaf in (x, probs, *layer.parameters()):
-        with pytest.raises(TypeError, match="GroupedMLP: second derivatives"):
-            torch.autograd.grad(compiled(x, sizes, probs), leaf, dy, create_graph=True)
-
-
-def test_derivatives_under_torch_func_raise():
-    layer, x, sizes, *_ = problem("cpu")
-    with pytest.raises(TypeError, match=r"GroupedMLP: derivatives under torch\.func"):
-        torch.func.grad(lambda x: layer(x, sizes).sum())(x)
-
-    def inner_gradient(x):  # x's tangent belongs to the outer transform, and cannot be seen from the inner one
-        return torch.func.grad(lambda factor: (factor * layer(x, sizes)).sum())(torch.ones(()))
-
-    layer.requires_grad_(False)
-    with pytest.raises(TypeError, match=r"GroupedMLP: .*derivatives"):
-        torch.func.jvp(inner_gradient, (x.detach(),), (torch.ones_like(x),))
 
 
 def test_group_sizes_as_a_reversed_array_or_a_bad_list():
@@ -401,15 +255,6 @@ def test_saving_and_copying():
     for twin in (loaded, pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)):
         assert repr(twin) == repr(layer)
         assert_same(twin(x, sizes, probs), layer(x, sizes, probs))
-
-
-@contextlib.contextmanager
-def no_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

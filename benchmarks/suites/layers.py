@@ -1,0 +1,191 @@
+"""Whole layers with Hugging Face's own weights: the experts of two models in training and decoding, and a dense MLP."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+import cupy_act as ca
+
+from .. import peers
+from ..activation import Arrays
+from ..bench import Bench
+from ..check import check_norm
+from ..harness import OURS, Case, Contender, Trial, share_of_limit, times_fastest_peer
+from .routing import chosen
+
+BF16 = torch.bfloat16
+TOKENS = 16384
+# The class in `transformers`, then the hidden and the intermediate size, the number of experts and the choices.
+MODELS = {
+    "qwen3_moe": ("Qwen3MoeExperts", 2048, 768, 128, 8),
+    "gpt_oss": ("GptOssExperts", 2880, 2880, 32, 4),
+    "llama": ("LlamaMLP", 4096, 14336, 0, 0),
+}
+GPT_OSS = ca.swiglu_oai.with_options(interleave=1)
+
+Forward = Callable[["Layer"], Callable[..., torch.Tensor]]
+
+
+def _source(model: str) -> Any:
+    return peers.load(f"transformers.models.{model}.modeling_{model}")
+
+
+class Layer:
+    """One module and its inputs, for every contender. Weights are views of shared buffers, so that they cost no time."""
+
+    def __init__(self, bench: Bench, model: str, tokens: int) -> None:
+        self.bench, self.model = bench, model
+        kind, hidden, intermediate, experts, top = MODELS[model]
+        if bench.smoke:
+            tokens, hidden, intermediate, experts = min(tokens, 24), 32, 16, min(experts, 8)
+        sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "moe_intermediate_size": intermediate}
+        sizes |= {"num_local_experts" if model == "gpt_oss" else "num_experts": experts}
+        with torch.device("meta"):
+            self.module = getattr(_source(model), kind)(peers.load("transformers").AutoConfig.for_model(model, **sizes))
+        weights = {name: bench.random(name, meta.shape, BF16) for name, meta in self.module.named_parameters()}
+        self.module.load_state_dict(
+            {name: weight * (hidden**-0.5 / 2) for name, weight in weights.items()}, assign=True
+        )
+        self.dy = bench.random("dy", (tokens, hidden), BF16)
+        self.inputs = [(bench.random("x", (tokens, hidden), BF16) / 2).requires_grad_()]
+        if experts:
+            ids, probs = chosen(bench, tokens, top, experts)
+            self.inputs += [ids, probs.requires_grad_()]
+        self.leaves = dict(zip(("x", "probs"), self.inputs[::2], strict=False)) | dict(self.module.named_parameters())
+
+    def ours(self) -> Callable[..., torch.Tensor]:
+        weights = {name.removesuffix(".weight"): weight for name, weight in self.module.named_parameters()}
+        if self.model == "llama":
+            return partial(ca.nn.mlp, recompute=True, **weights)
+        if self.model == "qwen3_moe":
+            return partial(ca.nn.moe, **weights)
+
+        def transposed(*inputs: torch.Tensor) -> torch.Tensor:
+            return ca.nn.moe(
+                *inputs, activation=GPT_OSS, **{n: w.mT if w.dim() == 3 else w for n, w in weights.items()}
+            )
+
+        return transposed
+
+    def theirs(self, implementation: str = "grouped_mm", is_compiled: bool = False) -> Callable[..., torch.Tensor]:
+        if self.model == "llama":
+            forward = type(self.module).forward
+        else:
+            forward = getattr(peers.load("transformers.integrations.moe"), f"{implementation}_experts_forward")
+        return partial(peers.compiled(forward, self.bench.smoke) if is_compiled else forward, self.module)
+
+    def liger(self) -> Callable[..., torch.Tensor]:
+        source = peers.load("liger_kernel.transformers.swiglu")
+        self.module.hidden_dim = self.dy.shape[1]
+        return partial((source.LigerSwiGLUMLP if self.model == "llama" else source.LigerExperts).forward, self.module)
+
+    def step(self, forward: Callable[..., torch.Tensor]) -> Arrays:
+        y = forward(*self.inputs)
+        gradients = torch.autograd.grad(y, list(self.leaves.values()), self.dy)
+        return {"y": y.detach(), **dict(zip(self.leaves, gradients, strict=True))}
+
+    @torch.no_grad()
+    def decode(self, forward: Callable[..., torch.Tensor]) -> Arrays:
+        return {"y": forward(*self.inputs)}
+
+    def check(self, results: Arrays) -> None:
+        """The last tokens, by Hugging Face's loop over the experts in float32. The tests hold the weights' gradients."""
+        inputs = [
+            each[-8:].detach().float().requires_grad_() if each.requires_grad else each[-8:] for each in self.inputs
+        ]
+        weights = {name: weight.detach().float() for name, weight in self.module.named_parameters()}
+        y = torch.func.functional_call(self.module, weights, tuple(inputs))
+        gradients = torch.autograd.grad(y, inputs[::2], self.dy[-8:].float())
+        for name, expected in zip(("y", "x", "probs"), (y.detach(), *gradients), strict=False):
+            if name in results:
+                check_norm(name, results[name][-8:], expected.double(), BF16)
+
+    def in_two(self) -> dict[str, Callable[[], Arrays]]:
+        """Our step as its products alone, and as all the rest, which is handed the products' results."""
+        product, calls = F.grouped_mm, []
+
+        def recording(*operands: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+            calls.append(
+                (partial(product, *(each.detach() for each in operands), offs=offs), product(*operands, offs=offs))
+            )
+            return calls[-1][1].detach()
+
+        def step_with(stand_in: Callable[..., torch.Tensor]) -> Arrays:
+            with mock.patch.object(F, "grouped_mm", stand_in):
+                return self.step(self.ours())
+
+        def products() -> Arrays:
+            for run, _ in calls:
+                run()
+            return results
+
+        def rest() -> Arrays:
+            known = iter(calls)
+            return step_with(lambda *_, offs: next(known)[1].detach())
+
+        results = step_with(recording)
+        return {"products": products, "rest": rest}
+
+
+def _traffic_beside_products(model: str) -> int:
+    """Permute and combine in both directions, and the activation in both."""
+    _, hidden, intermediate, _, top = MODELS[model]
+    return 2 * TOKENS * (4 * (1 + top) * hidden + 8 * top * intermediate)
+
+
+def _contender(
+    layer: Callable[[], Layer], name: str, forward: Forward, run: Any = Layer.step, **warmup: Any
+) -> Contender:
+    return Contender(name, lambda: Trial(partial(run, layer(), forward(layer())), layer().check), **warmup)
+
+
+def _training_cases(bench: Bench, model: str) -> Iterator[Case]:
+    layer = cache(partial(Layer, bench, model, TOKENS))
+    contender, key = partial(_contender, layer), {"compile_key": model, "compile_seconds": 10.0}
+    ours = contender(OURS, Layer.ours, **key, preload=partial(_source, model))
+    rivals = [
+        contender("eager", Layer.theirs),
+        contender("torch.compile", partial(Layer.theirs, is_compiled=True), **key),
+    ]
+    rivals += [contender("liger", Layer.liger, **key)] * (model != "gpt_oss")  # which has no bias and no clamp
+    time, memory = {"qwen3_moe": (0.85, 1), "gpt_oss": (0.88, 1), "llama": (1.02, 0.8)}[model]
+
+    def peak(run: Callable[[], Arrays]) -> float:
+        return bench.device_memory(run) + sum(array.nbytes for array in run().values()) / 1e6
+
+    yield Case(
+        f"{model}/time", ours, bench.queued_time, tuple(rivals), (times_fastest_peer(time),), rounds=bench.rounds
+    )
+    yield Case(f"{model}/peak_memory", ours, peak, tuple(rivals), (times_fastest_peer(memory),), unit="MB")
+    if model != "llama":
+        part = {
+            name: Contender(OURS, lambda n=name: Trial(layer().in_two()[n], layer().check))
+            for name in ("products", "rest")
+        }
+        traffic = _traffic_beside_products(model)
+        yield Case(f"{model}/products", part["products"], bench.queued_time, rounds=bench.rounds)
+        measure, targets = partial(bench.queued_time, steps=20), (share_of_limit(1 / 1.2),)
+        yield Case(f"{model}/rest", part["rest"], measure, (), targets, traffic=traffic, rounds=bench.rounds)
+
+
+def _decoding_cases(bench: Bench, model: str, tokens: int) -> Iterator[Case]:
+    contender = partial(_contender, cache(partial(Layer, bench, model, tokens)), run=Layer.decode)
+    ours = contender(OURS, Layer.ours)
+    rivals = tuple(contender(name, partial(Layer.theirs, implementation=name)) for name in ("grouped_mm", "batched_mm"))
+    measures = {"eager": partial(bench.queued_time, steps=30), "graph": partial(bench.device_time, traffic=1 << 30)}
+    for name, measure in measures.items():
+        yield Case(
+            f"{model}/{tokens}tokens/{name}", ours, measure, rivals, (times_fastest_peer(1),), rounds=bench.rounds
+        )
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    for model, tokens in itertools.product(("qwen3_moe", "gpt_oss"), (1, 8)):
+        yield from _decoding_cases(bench, model, tokens)
+    for model in MODELS:
+        yield from _training_cases(bench, model)
