@@ -200,6 +200,28 @@ def test_conv_for_serving_moves_vectors_and_uses_no_local_memory_or_atomics():
         assert kernel.name == "sum_partials" or re.search(r"st\.global\.v[24]\.b32", ptx), kernel.name
 
 
+def routing_main_job():
+    routing, x, probs = ca.route(zeros(2048, 8, dtype="i8"), 128), zeros(2048, 512), zeros(2048, 8, dtype="f4")
+    ca.combine.backward(x, ca.permute(x, routing), routing, probs, return_output=True)
+
+
+def routing_others():
+    routing, x = ca.route(zeros(3, 5, dtype="i4").T, 7, 3), zeros(5, 3, 9, dtype="f8")
+    ca.permute.backward(ca.permute(x, routing), x, routing)
+
+
+@pytest.mark.parametrize("architecture", [75, 120])
+@pytest.mark.parametrize("calls", [routing_main_job, routing_others])
+def test_routing_compiles_without_a_warning(calls, architecture):
+    test_compiles_without_a_warning(calls, architecture)
+
+
+def test_routing_uses_no_local_memory_and_no_atomics_but_counts_in_shared_memory():
+    for kernel in kernels_of(routing_main_job):
+        ptx = compile_for(kernel, 90, ptx=True)[0].decode()
+        assert not re.search(r"\.local|\b(atom|red)\.(?!shared\.add\.[su]32)", ptx), kernel.name
+
+
 def defined_functions():
     m = ca.math
     functions = [getattr(m, name) for name in m.__all__ if name not in ("minimum", "maximum", "where")]

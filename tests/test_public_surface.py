@@ -58,7 +58,14 @@ LAYERS = {  # the arguments of both directions, and what each adds
         "",
     ),
 }
-GRADS = ["x", "up", "bias", "up_bias", "row_scale", "weight", "history", "gate", "a_log", "dt_bias", "y"]
+GRADS = ["x", "up", "bias", "up_bias", "row_scale", "weight", "history", "gate", "a_log", "dt_bias", "probs", "y"]
+ROUTING = {
+    "route": "expert_ids, num_experts, align=1, *, out=None",
+    "permute": "x, routing, *, out=None",
+    "combine": "rows, routing, probs=None, *, out=None",
+    "Routing": "group_sizes, rows, choices",
+}
+SWIGLU = "activation=<cupy_act.swiglu(alpha=1.0)>"
 MATH = {
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf"], "x, /"),
     **dict.fromkeys(["sigmoid", "softplus", "relu", "abs"], "x, /"),
@@ -89,16 +96,29 @@ SIGNATURES = {
     "Quantized.dequantize": "self",
     "nn.Activation": "op, **options",
     "nn.Activation.forward": "self, x, up=None, **arrays",
-    "nn.GroupedMLP": (
-        "num_experts, hidden_size, intermediate_size, *, activation=<cupy_act.swiglu(alpha=1.0)>, bias=False, "
-        "packed=True, recompute=False, device=None, dtype=None"
+    **dict.fromkeys(
+        ["nn.GroupedMLP", "nn.MoE"],
+        f"num_experts, hidden_size, intermediate_size, *, {SWIGLU}, bias=False, "
+        "packed=True, recompute=False, device=None, dtype=None",
     ),
+    "nn.MLP": (
+        f"hidden_size, intermediate_size, *, {SWIGLU}, bias=False, "
+        "packed=False, recompute=False, device=None, dtype=None"
+    ),
+    "nn.MLP.forward": "self, x",
+    "nn.MoE.forward": "self, x, expert_ids, probs",
+    "nn.mlp": f"x, *, {SWIGLU}, recompute=False, **weights",
+    "nn.grouped_mlp": f"x, group_sizes, probs=None, *, {SWIGLU}, recompute=False, **weights",
+    "nn.moe": f"x, expert_ids, probs, *, {SWIGLU}, recompute=False, **weights",
+    **ROUTING,
+    "permute.backward": f"dy, x, routing, *, {GRADIENTS}",
+    "combine.backward": f"dy, rows, routing, probs=None, *, {GRADIENTS}",
     "nn.GroupedMLP.forward": "self, x, group_sizes, probs=None",
 }
 NAMES = {
-    "": [*UNARY, *GATED, *LAYERS, "FP8", "MXFP8", "Grads", "Op", "Quantized", "define", "get"],
+    "": [*UNARY, *GATED, *LAYERS, *ROUTING, "FP8", "MXFP8", "Grads", "Op", "Quantized", "define", "get"],
     ".math": list(MATH),
-    ".nn": ["Activation", "GroupedMLP"],
+    ".nn": ["Activation", "GroupedMLP", "MLP", "MoE", "grouped_mlp", "mlp", "moe"],
     ".compat": ["causal_conv1d", "megatron", "primus", "transformer_engine"],
 }
 SUBMODULES = {"compat", "math", "nn"}
@@ -106,7 +126,17 @@ SUBMODULES = {"compat", "math", "nn"}
 # Exported programs hold these.
 SCHEMAS = [
     "call(str call, str names, Tensor[] tensors) -> Tensor[]",
-    "groups(Tensor group_sizes, SymInt rows, Device device) -> (Tensor, Tensor)",
+    'groups(Tensor group_sizes, SymInt rows, Device device, str layer="GroupedMLP") -> (Tensor, Tensor)',
+    *(
+        f"{kind}expert_{schema} -> Tensor"
+        for kind in ("", "synced_")
+        for schema in (
+            "linear(Tensor x, Tensor weight, Tensor ends, bool zero_y, bool zero_dx)",
+            "outer(Tensor dy, Tensor x, Tensor ends)",
+        )
+    ),
+    "expert_bias(Tensor y, Tensor bias, Tensor? scale, Tensor sizes, Tensor? rows, Tensor? choices, Tensor? ids)"
+    " -> Tensor",
     "grouped_linear(Tensor x, Tensor weight, Tensor ends, *, bool zero_padding) -> Tensor",
     "grouped_affine(Tensor x, Tensor weight, Tensor bias, Tensor? scale, Tensor sizes, Tensor ends) -> Tensor",
     "grouped_weight_gradient(Tensor dy, Tensor x, Tensor ends) -> Tensor",
@@ -149,7 +179,7 @@ def test_version():
 def test_attributes():
     methods = {"backward", "quantize", "with_options", "gated", "plot", "cuda_source"}
     assert public(ca.swiglu) == {"name", "is_gated", *methods}
-    for name in LAYERS:
+    for name in (*LAYERS, "permute", "combine"):
         assert public(getattr(ca, name)) == {"name", "backward"}
     assert public(ca.Grads()) == {*GRADS, "parameters"}
     assert public(ca.Quantized(None, None)) == {"data", "scale", "amax", "format", "dequantize"}
@@ -175,5 +205,6 @@ def test_pickles_name_no_private_module():
     things = [getattr(module, name) for module in (ca, ca.nn, ca.math) for name in module.__all__]
     things += [ca.define("cube", lambda x: x**3), ca.FP8(), ca.MXFP8(), ca.Grads(), ca.Quantized(0, 0, format=ca.FP8())]
     things += [ca.silu.backward, ca.l2_norm.backward, ca.nn.Activation("silu"), ca.nn.GroupedMLP(2, 4, 4)]
+    things += [ca.Routing(1, 2, 3), ca.combine.backward, ca.nn.MoE(2, 4, 4), ca.nn.MLP(4, 4)]
     for thing in things:
         assert b"cupy_act._" not in pickle.dumps(thing), thing

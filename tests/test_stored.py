@@ -88,6 +88,23 @@ def test_pickled_modules():
     check_experts(layer, torch.load(STORED / "grouped_mlp_state.pt"))
 
 
+def test_exported_grouped_mlp():
+    """It holds the operators of the first release, and takes any number of rows."""
+    program, weights = torch.export.load(STORED / "grouped_mlp.pt2"), torch.load(STORED / "grouped_mlp_state.pt")
+    assert any("cupy_act.grouped_" in str(node.target) for node in program.graph.nodes)
+    for module in (program.module(), program.run_decompositions().module()):
+        check_experts(lambda x, sizes, probs, module=module: module(x, torch.tensor(sizes), probs), weights)
+
+
+def test_pickled_layers_and_routing():
+    moe, mlp, routing, combine = torch.load(STORED / "layers.pt", weights_only=False)
+    weights, x = torch.load(STORED / "grouped_mlp_state.pt"), ramp(2, 4)
+    check_experts(lambda x, _, probs: moe(x, torch.tensor([[0], [0], [2], [2], [2]]), probs[:, None]), weights)
+    gate, up, down = (mlp.state_dict()[f"{name}_proj.weight"] for name in ("gate", "up", "down"))
+    torch.testing.assert_close(mlp(x), (F.silu(x @ gate.T) * (x @ up.T)) @ down.T)
+    assert torch.equal(combine(x, routing), x.flip(0))
+
+
 def every_call():
     """Each kind of call, with each of its fields set somewhere."""
     x, row, probs, sizes = ramp(2, 4, 64).float(), ramp(64).float(), ramp(2, 4).float(), torch.tensor([3, 4])
@@ -109,19 +126,42 @@ def every_call():
     ca.decay_gate.backward(x, x, row[:4], row, wrt=("a_log",))
 
 
-def test_call_texts():
-    """calls.json has the text and the names that an exported program holds for each call above, in order."""
-    stored = json.loads((STORED / "calls.json").read_text())
+def serving_and_routing_calls():
+    x, weight, pool, slots = ramp(2, 4, 8).float(), ramp(8, 3).float(), ramp(3, 2, 8).float(), torch.tensor([2, 0])
+    ca.silu(x.mT, order="K")
+    ca.snake.backward(x, x, alpha=x[0, 0])
+    ca.causal_conv1d(x, weight, history=pool, slots=slots, has_history=slots > 0, rewind=slots // 2)
+    ca.causal_conv1d.backward(x, x, weight, sequence_ids=(x[..., 0] > 0).int(), order="K")
+    ca.rms_norm(x, x[0], weight_offset=1)
+    ca.gated_rms_norm.backward(x, x, x.flip(0), gate_before_norm=True)
+    routing, probs = ca.route(torch.tensor([[2, 0], [5, 2], [2, 1], [0, 0]]), 3, 2), ramp(4, 2)
+    rows = ca.permute(x[0], routing)
+    ca.permute.backward(rows, x[0], routing)
+    ca.combine(rows, routing, probs)
+    ca.combine.backward(x[1], rows, routing, probs)
+
+
+CALLS = {"calls.json": every_call, "serving_and_routing_calls.json": serving_and_routing_calls}
+
+
+def test_every_kind_of_call_is_stored():
+    stored = {json.loads(text)["kind"] for name in CALLS for text, _ in json.loads((STORED / name).read_text())}
     kinds = {kind for kind, family in _KINDS.items() if family.__module__.startswith("cupy_act.")}
-    assert {json.loads(text)["kind"] for text, _ in stored} == kinds, "append a call of the new family"
+    assert stored == kinds, "add a file with calls of the new family"
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_call_texts(name):
+    """The file has the text and the names that an exported program holds for each of its calls, in order."""
+    stored = json.loads((STORED / name).read_text())
     with Recorder() as recorder:
-        every_call()
+        CALLS[name]()
     for (text, names), (_, (_, names_now, tensors, *buffers), expected) in zip(stored, recorder.calls, strict=True):
         if buffers:  # stored programs give them to `call`, which leaves them as they are, so they start as they did
             tensors, expected = [*tensors, *map(torch.ones_like, buffers[0])], buffers[0]
         by_name = dict(zip(names_now.split(","), tensors, strict=True))
         with torch.no_grad():
-            results = torch.ops.cupy_act.call(text, names, [by_name[name] for name in names.split(",")])
+            results = torch.ops.cupy_act.call(text, names, [by_name[each] for each in names.split(",")])
         for got, now in zip(results, expected, strict=True):
             assert (got.dtype, got.stride()) == (now.dtype, now.stride()), text
             assert torch.equal(got.double(), now.double()), text

@@ -39,6 +39,10 @@ EXERCISE = """
         close(torch.func.functionalize(lambda x, out: ca.silu(x, out=out))(x, pool[:3]), silu(x))
         ca.nn.GroupedMLP(2, 8, 8, dtype=x.dtype)(leaf, [1, 2]).sum().backward()
         assert leaf.grad.all()
+        layer = ca.nn.MLP(8, 8, recompute=True, dtype=x.dtype)
+        plain = layer.down_proj(silu(layer.gate_proj(leaf)) * layer.up_proj(leaf))
+        for wrt in (leaf, layer.down_proj.weight):
+            close(*[torch.autograd.grad(y.sum(), wrt, retain_graph=y is plain) for y in (layer(leaf), plain)])
 """
 EACH_IN_A_CHILD = """
     import io, os, traceback, pytest, torch, torch._dynamo

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
+from tests.routing import cases as routing
 from tests.support.cases import (
     BLEND,
     CLAMP_POSITIONS,
@@ -228,3 +229,20 @@ def decay(draw, least_first=0):
     shape = shapes(draw, [2, 3, 4] + [1] * (not least_first), least_first)
     heads = pick(draw, *(k for k in range(1, shape[-1] + 1) if shape[-1] % k == 0)) if shape[-1] else 1
     return _varied(draw, deltanet.decay(shape, draw(DTYPE), heads), ["dt_bias"])
+
+
+def choices(draw):
+    """The arguments of `route`."""
+    tokens, top = pick(draw, 7, 2, 33, 130, 1100, 1, 0), pick(draw, 2, 1, 3, 8, 32)
+    experts, align = pick(draw, 5, 1, 2, 33, 128, 1024), pick(draw, 1, 1, 2, 3, 16)
+    dropped, seed = pick(draw, 0.2, 0, 1), draw(st.integers(0, 99))
+    ids = routing.random_ids(min(tokens, 5000 // top), top, experts, dropped, seed, draw(COUNT_DTYPE))
+    return stored(draw, ids, may_broadcast=True), experts, align
+
+
+def move(draw, poison=True):
+    """A case of `permute` or `combine`."""
+    (tokens, width), top = shapes(draw, [2]), pick(draw, 2, 1, 3, 8, 11)
+    sizes = -(-tokens // top), top, width, draw(DTYPE), pick(draw, 5, 1, 2), pick(draw, 1, 2, 3)
+    case = routing.Case.of(pick(draw, *routing.KINDS), *sizes, pick(draw, 0.2, 0, 1), draw(st.integers(0, 99)), poison)
+    return routing.Case(case.op, {name: stored(draw, array) for name, array in case.arrays.items()})

@@ -59,7 +59,7 @@ class Call(torch.nn.Module):
         given = {name: tensor for name, tensor in tensors.items() if not name.startswith("out_")}
         if self.method == "backward":
             grads = self.op.backward(**given, **self.options, out=ca.Grads(**outs) if outs else None)
-            fields = grads.x, grads.y, grads.bias, grads.row_scale, grads.weight
+            fields = grads.x, grads.y, grads.bias, grads.row_scale, grads.weight, grads.probs
             return [value for value in (*fields, *grads.parameters.values()) if value is not None]
         if self.method == "quantize":
             out = ca.Quantized(outs.get("data"), outs.get("scale")) if outs else None

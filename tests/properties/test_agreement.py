@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+import cupy_act as ca
 from cupy_act._core.plan import Target
 from tests.deltanet.reference import new_history
 from tests.emulator import SMALL_GPU, emulating
@@ -16,6 +17,7 @@ from tests.fp8.reference import block_of
 from tests.properties import calls
 from tests.properties.calls import pick, sometimes, stored
 from tests.properties.search import copies, on_devices, search
+from tests.routing.cases import assert_routes
 from tests.support import checks
 from tests.support.backends import BACKENDS, NumPy
 from tests.support.cases import F32, blank, normal
@@ -130,6 +132,18 @@ def test_deltanet(device, family, copy):
                     assert_same_bits(backend.get(new), expected)
                 case.assert_right({"y": backend.get(y)})
                 backend.assert_unwritten(but=[] if out is None else [out])
+
+    search(check, 6)
+
+
+def test_routing(device, copy):
+    def check(draw):
+        (ids, experts, align), case = calls.choices(draw), calls.move(draw)
+        note(case.op, case.arrays | {"expert_ids": ids}, experts=experts, align=align)
+        with both_backends(draw, device) as backends:
+            for backend in backends:
+                assert_routes(backend, ca.route(backend.put(ids), experts, align), ids, experts, align)
+                case.check(backend)
 
     search(check, 6)
 

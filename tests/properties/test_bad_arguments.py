@@ -44,9 +44,18 @@ def near_miss(draw, array):
     )
 
 
+def routing_call(draw):
+    if calls.sometimes(draw, 3):
+        return ca.route, dict(zip(("expert_ids", "num_experts", "align"), calls.choices(draw), strict=True))
+    case = calls.move(draw)
+    return pick(draw, (case.op.__call__, case.inputs), (case.op.backward, dict(case.arrays)))
+
+
 def valid_call(draw):
     """A function and its keywords."""
-    family = pick(draw, calls.activation, calls.activation, calls.conv, calls.norm, calls.decay)
+    family = pick(draw, calls.activation, calls.activation, calls.conv, calls.norm, calls.decay, calls.move)
+    if family is calls.move:
+        return routing_call(draw)
     if family is calls.activation:
         subject, arrays, options = family(draw)
         op, method = subject.op, pick(draw, "__call__", "backward", "quantize")

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from tests.properties import calls, routes
 from tests.properties.calls import pick, sometimes, stored
 from tests.properties.search import copies, search
+from tests.routing.cases import Route
 from tests.support.cases import F32, blank
 
 pytestmark = [
@@ -92,6 +93,21 @@ def deltanet(draw):
     return case.op, method, options, arrays
 
 
+def routing(draw):
+    if sometimes(draw, 3):
+        ids, experts, align = calls.choices(draw)
+        buffers = {"out_y": stored(draw, np.zeros(ids.shape, np.int32))} if sometimes(draw) else {}
+        return Route(), "forward", {"num_experts": experts, "align": align}, {"x": ids, **buffers}
+    case, method = calls.move(draw, poison=False), pick(draw, "forward", "backward", "autograd")
+    arrays = case.inputs if method == "forward" else dict(case.arrays)
+    if method == "autograd":
+        arrays["dy"] = arrays["dy"].copy()  # as above
+    elif sometimes(draw):
+        name, like = ("out_y", "dy") if method == "forward" else ("out_x", "x")
+        arrays[name] = buffer_for(draw, case.arrays[like], arrays["x"])
+    return case.op, method, {}, arrays
+
+
 def spoil(draw, method, arrays):
     """One mistake that a user can make. Some of these calls are still right."""
     name = pick(draw, *(name for name in arrays if method != "autograd" or name not in ("x", "dy")), "x")
@@ -111,7 +127,7 @@ def without_sizes(outcome):
     return (outcome[0], re.sub(r"\(.*\)|\b[su]?\d+\b", "", outcome[1])) if isinstance(outcome, tuple) else outcome
 
 
-@pytest.mark.parametrize("family", [activation, deltanet], ids=lambda family: family.__name__)
+@pytest.mark.parametrize("family", [activation, deltanet, routing], ids=lambda family: family.__name__)
 def test_every_route_gives_the_eager_outcome(device, copy, family, public_api):
     def check(draw):
         op, method, options, arrays = family(draw)

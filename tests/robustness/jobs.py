@@ -8,6 +8,7 @@ import pytest
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
 from tests.fp8 import checks as fp8
+from tests.routing import cases as routing
 from tests.support import checks
 from tests.support.cases import BF16, BLEND, F32, SILU, SWIGLU, blank, inputs, normal, parameter
 
@@ -110,7 +111,26 @@ class Serving(DeltaNet):
         return {"y": ca.causal_conv1d(**given, out=out and out["y"], **self._case(option).keywords)}
 
 
+class Routed(Job):
+    """`route`, then `combine` in both directions, which are the two traversals of `permute` too."""
+
+    def __init__(self, rows, seed):
+        case = routing.Case.of("combine with probs", rows, 3, 64, experts=5, align=4, seed=seed, poison=False)
+        super().__init__({name: case.arrays[name] for name in ("x", "dy", "probs")}, seed)
+        self.case = routing.Case(case.op, case.arrays | self.arrays)
+        self.arrays["ids"] = routing.random_ids(rows, 3, 5, seed=seed)
+
+    def run(self, given, option=2, out=None):
+        found, floats = ca.route(given["ids"], 5, 4), {name: given[name] for name in ("x", "dy", "probs")}
+        return self.case.run(floats | {"rows": found.rows, "choices": found.choices}, out)
+
+    def check(self, backend, results, option=2):
+        self.case.assert_right(self.download(backend, results))
+
+
 def make_job(name, rows=37, seed=0):
+    if name == "routing":
+        return Routed(rows, seed)
     if name == "activation":
         return Activation(rows, seed)
     if name == "learning":
@@ -123,5 +143,5 @@ def make_job(name, rows=37, seed=0):
 
 
 NAMES = ("activation", "learning", "128", "row", "tensor")
-NAMES += ("conv", "serving", "l2", "rms", "ungated", "grouped", "decay")
+NAMES += ("conv", "serving", "l2", "rms", "ungated", "grouped", "decay", "routing")
 on_each_job = pytest.mark.parametrize("name", NAMES)

@@ -42,7 +42,7 @@ def test_row_counts_and_options_need_few_kernels(name):
     assert max(map(names.count, names)) <= 5
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "decay"])  # which has no option
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("decay", "routing")])  # no options
 def test_options_are_never_stale(backend, name):
     job = make_job(name)
     for option in (3, 0.5, 7, 3):

@@ -44,6 +44,17 @@ class Routed:
         return getattr(ca, self.name).backward(dy, x, ca.Routing(None, rows, choices), **others)
 
 
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """`route`, as the shared tests call an op. `out` is the buffer for the rows."""
+
+    name: str = "route"
+
+    def __call__(self, x, out=None, **options):
+        routing = ca.route(x, **options, out=None if out is None else ca.Routing(None, out, None))
+        return routing.group_sizes, routing.rows, routing.choices
+
+
 PERMUTE, COMBINE = Routed("permute"), Routed("combine")
 KINDS = ("permute", "permute each choice", "combine", "combine with probs")
 
