@@ -36,7 +36,7 @@ def _source(model: str) -> Any:
 
 
 class Layer:
-    """One module and its inputs, for every contender. Weights are views of shared buffers, so that they cost no time."""
+    """One module and its inputs, for every contender. The weights come from shared buffers, to save time."""
 
     def __init__(self, bench: Bench, model: str, tokens: int) -> None:
         self.bench, self.model = bench, model
@@ -94,7 +94,7 @@ class Layer:
         return {"y": forward(*self.inputs)}
 
     def check(self, results: Arrays) -> None:
-        """The last tokens, by Hugging Face's loop over the experts in float32. The tests hold the weights' gradients."""
+        """The last tokens, by Hugging Face's loop over the experts in float32. The tests check the weights."""
         inputs = [
             each[-8:].detach().float().requires_grad_() if each.requires_grad else each[-8:] for each in self.inputs
         ]

@@ -80,7 +80,7 @@ def _gradients(op: Op, dy: Tensor, saved: Tensors, wanted: list[str], may_overwr
     wrt = tuple([name.removeprefix(PARAMETER) for name in wanted if name not in _OF_THE_PRODUCT])
     buffers = {}
     if may_overwrite:
-        spare = {name: saved[name] for name in ("x", "up") if name in wanted and saved[name].dtype == dy.dtype}
+        spare = {name: saved[name] for name in wanted if name in ("x", "up") and saved[name].dtype == dy.dtype}
         spare |= {"y": dhidden.detach()} if "down" in wanted else {}
         dhidden = spare.get("y", dhidden)
         buffers = {name: tensor for name, tensor in spare.items() if internals.has_memory_to_itself(tensor)}
