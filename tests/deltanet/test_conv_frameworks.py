@@ -202,8 +202,9 @@ def test_vmap_gives_each_example_its_own_slots():
 
 
 @pytest.mark.bridge
-def test_jit_does_not_copy_a_donated_pool():
-    pooled = Pooled(resumed(conv((5, 1, 64), F32, history=3)))
+@pytest.mark.parametrize("tokens", [1, 4], ids=["part of the history stays", "none stays"])
+def test_jit_does_not_copy_a_donated_pool(tokens):
+    pooled = Pooled(resumed(conv((5, tokens, 64), F32, history=3)))
     given = JAX.put_all(pooled.case.inputs)
     step, pool = jax.jit(jax_step, donate_argnums=0), given.pop("history")
     large = jax.ShapeDtypeStruct((4096, *pool.shape[1:]), pool.dtype)

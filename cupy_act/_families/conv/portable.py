@@ -258,6 +258,14 @@ class _Convolution:
         new[is_past] = self.xp.convert(self.arrays["history"][sequences[is_past], times[is_past]], self.math)
         return new
 
+    def new_rows(self, block: Block) -> Any:
+        """For a pool. XLA copies one unless what is written depends on what was read, so padding takes the old rows."""
+        new = self.new_history(block)
+        if self.xp.in_blocks or "history" not in self.arrays:
+            return new
+        old = self.cut("history", block, 0, block.shape[1])
+        return self.xp.where(self.has_slot[block.box[0], None, None], new, old)
+
     def history_gradient(self, block: Block) -> Any:
         xp, reach, kept, lengths = self.xp, self.reach, block.shape[1], self._sequences(block)[1]
         times, rows = xp.count(0, reach), xp.count(0, kept)
@@ -300,7 +308,7 @@ def convolution(formula: Conv, work: Work) -> None:
         make_history("history_out", conv.new_history)
     elif pool := work.results.get("history_out"):
         work.add_result("new rows", Spec((sequence_count(work.inputs), *pool.shape[1:]), pool.dtype))
-        make_history("new rows", conv.new_history)
+        make_history("new rows", conv.new_rows)
         work.update("history_out", conv.pool, conv.slots, work.arrays["new rows"], conv.has_slot)
 
 
