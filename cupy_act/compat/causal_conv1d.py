@@ -56,6 +56,10 @@ def causal_conv1d_fn(
     if _swapped(name, "final_states_out", final_states_out).shape != results[1].shape:
         shapes = tuple(states.shape), tuple(final_states_out.shape)
         raise ValueError(f"{name}: final_states_out must have shape {shapes[0]}, got {shapes[1]}")
+    if final_states_out.dtype != states.dtype:
+        raise TypeError(f"{name}: final_states_out must have dtype {states.dtype}, got {final_states_out.dtype}")
+    if hasattr(final_states_out, "at"):
+        raise TypeError(f"{name}: final_states_out cannot be used with JAX arrays, which are immutable")
     final_states_out[...] = states  # an assignment, which autograd can follow
     return y, final_states_out
 

@@ -1,5 +1,6 @@
 """The functions of the `causal-conv1d` package, against PyTorch's own convolution."""
 
+import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
@@ -65,3 +66,8 @@ def test_what_is_refused():
         causal_conv1d_fn(x[0], weight)
     with pytest.raises(ValueError, match=r"causal_conv1d_fn: final_states_out must have shape \(2, 5, 3\)"):
         causal_conv1d_fn(x, weight, return_final_states=True, final_states_out=x)
+    with pytest.raises(TypeError, match=r"causal_conv1d_fn: final_states_out must have dtype torch\.float64"):
+        causal_conv1d_fn(x, weight, return_final_states=True, final_states_out=state.int())
+    x, state, weight = (jnp.array(array.float().numpy()) for array in (x, state, weight))
+    with pytest.raises(TypeError, match="causal_conv1d_fn: final_states_out cannot be used with JAX arrays"):
+        causal_conv1d_fn(x, weight, return_final_states=True, final_states_out=state)
