@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.results import PARAMETER
+from .._frameworks.torch import internals
 from .._ops.builtin import swiglu
 from .._ops.op import Op
 from .._ops.options import flag
@@ -137,7 +138,10 @@ def routed_experts(
     del tensors
     bias = given.get("down_proj_bias")
     y = combine(y, routing) if bias is None else with_bias(y, bias, scale, sizes, routing, ids)
-    return y if x.dim() == 2 else y.view(x.shape)
+    if x.dim() == 2:
+        return y
+    # On a view, `y += residual` would drop y's hooks, and with them FSDP's gathering of the weights for backward.
+    return internals.reshaped(y, x.shape) if y.requires_grad else y.view(x.shape)
 
 
 def _first_half(

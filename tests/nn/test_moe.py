@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cupy_act as ca
+from cupy_act._frameworks.torch import internals
 from cupy_act.nn import Activation, GroupedMLP, MoE, moe
 from tests.nn.support import (
     FORMULAS,
@@ -80,6 +81,24 @@ def test_dtypes_and_odd_widths(device, dtype):
 @pytest.mark.parametrize("tokens", [(0,), (1,), (2,), (2, 5), (3, 0), ()], ids=str)
 def test_any_axes_and_no_tokens(device, tokens, bias):
     check(*problem(device, tokens, bias=bias))
+
+
+@pytest.mark.parametrize("has_private_name", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_hook_on_the_result_outlives_a_change_in_place(device, is_compiled, has_private_name, monkeypatch):
+    if not has_private_name:
+        monkeypatch.setattr(internals, "_untracked_view", None)
+    torch.compiler.reset()
+    layer, *arguments = problem(device, (2, 5))
+    call, seen = torch.compile(layer, fullgraph=True, backend="aot_eager") if is_compiled else layer, []
+
+    def changed(*given):
+        y = call(*given)
+        y.register_hook(seen.append)
+        return y.add_(0)
+
+    check(layer, *arguments, call=changed)
+    assert len(seen) == 1
 
 
 class Products(TorchDispatchMode):

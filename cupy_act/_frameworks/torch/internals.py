@@ -204,6 +204,16 @@ def may_have_hooks(module: torch.nn.Module) -> bool:
     return not _has_hook_tables or any([len(getattr(module, name)) for name in _HOOKS])
 
 
+# Without it, `moe` copies a result that has more than one axis of tokens.
+
+_untracked_view = _find("torch:ops.aten._unsafe_view.default")
+
+
+def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
+    """A tensor that nothing else holds, in another shape. Like `matmul`'s result, it is no view to autograd."""
+    return fresh.view(shape).clone() if _untracked_view is None else _untracked_view(fresh, shape)
+
+
 class OldVmap(NamedTuple):
     """What `is_grads_batched` and `jacobian(vectorize=True)` still use. Without it, torch refuses them."""
 
