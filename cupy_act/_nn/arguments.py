@@ -94,6 +94,8 @@ def checked_weights(
     for name, value in parameters.items():
         require_device(layer, f"activation.{name}", value, x)
     if has_experts:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+            raise RuntimeError(f"{layer}: torch.jit.trace is not supported; use torch.export")
         given = {name: local_experts(layer, name, value) for name, value in given.items()}
 
     if given["down_proj"].dim() != 2 + has_experts or 0 in given["down_proj"].shape:

@@ -90,6 +90,12 @@ def test_an_exported_layer_has_derivatives(device, kind, strict):
 
 
 @pytest.mark.parametrize("kind", [GroupedMLP, MoE])
+def test_jit_trace_is_refused_by_name(kind):
+    with pytest.raises(RuntimeError, match=f"^{kind.__name__}: torch.jit.trace is not supported"):
+        torch.jit.trace(*small(kind, "cpu", torch.float32))
+
+
+@pytest.mark.parametrize("kind", [GroupedMLP, MoE])
 def test_a_compiled_layer_drops_no_derivative(device, kind):
     layer, (x, *rest) = small(kind, device, torch.float32)
 
