@@ -52,6 +52,7 @@ template <class P> DEVICE void route(const P& p) {
       all[expert] += start;
       earlier[expert] += start;
       start += size;
+      if (block == 0) p.ends.store(Row<i32>{expert}, start);
     }
   }
   block_barrier();

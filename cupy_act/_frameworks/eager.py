@@ -13,7 +13,7 @@ from .._core.plan import WORKSPACE
 from .._core.portable import NUMPY_NAMESPACE, InBlocks, Namespace
 from .adapter import Adapter
 from .foreign import run_mixed
-from .programs import CAPACITY, CountsOnHost, Programs
+from .programs import CAPACITY, CountsOnHost, Prepared, Programs
 from .registry import Arrays
 
 
@@ -70,3 +70,26 @@ class Eager(Adapter):
         """The operations that run a call on the CPU, and the arrays as they take them."""
         with np.errstate(all="ignore"):  # NaN and overflow are results, as on the GPU
             yield NUMPY_NAMESPACE, {name: self.to_numpy(array) for name, array in arrays.items()}
+
+
+class Repeated:
+    """A call on a GPU, for a caller who knows that its arrays are always laid out as they were the first time."""
+
+    def __init__(self, adapter: Eager, call: str) -> None:
+        self._adapter, self._call = adapter, call
+        self._prepared: Prepared | None = None
+
+    def __call__(self, **arrays: Any) -> list[Any]:
+        """The results, in the family's order."""
+        adapter = self._adapter
+        if self._prepared is None:
+            described = [(name, *adapter.describe(array)) for name, array in arrays.items()]
+            signatures = [(*layout, address % VECTOR_BYTES) for *layout, address in described]
+            self._prepared = adapter.programs.prepare(self._call, len(arrays), *signatures)
+        program, device, allocate, allocations, _ = self._prepared
+        assert program is not None
+        results = [allocate(shape, strides, dtype) for _, shape, strides, dtype in allocations]
+        program.launch([*map(adapter.address, (*arrays.values(), *results))], adapter.stream(device))
+        if allocations[-1][0] == WORKSPACE:
+            adapter.release(results.pop(), device)
+        return results

@@ -74,8 +74,8 @@ class Programs:
         else:
             prepared, stretches = self._plan(_named(call, input_count, arrays), size)
             if stretches:
-                _remember(self._stretching, loose_key, (prepared, size))
-        _remember(self.ready, (call, input_count, *arrays), prepared)
+                remember(self._stretching, loose_key, (prepared, size))
+        remember(self.ready, (call, input_count, *arrays), prepared)
         return prepared
 
     def _views(self, key: Key) -> list[View]:
@@ -159,7 +159,7 @@ def _sizes_follow_labels(family: Family, inputs: dict[str, Spec], views: dict[st
     )
 
 
-def _remember(cache: dict[Any, Any], key: Hashable, value: Any) -> None:
+def remember(cache: dict[Any, Any], key: Hashable, value: Any) -> None:
     if len(cache) >= CAPACITY:
         with contextlib.suppress(KeyError, RuntimeError):  # another thread got there first
             for old in list(cache)[: CAPACITY // 4]:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .._core.arrays import differ
 from .._frameworks import constant
+from .._frameworks.constants import is_dynamo
+from .._frameworks.torch.routes import PLAIN_TYPES
 from .._ops.op import Op
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -28,6 +30,8 @@ def require_device(layer: str, name: str, tensor: Tensor, x: Tensor) -> None:
 
 
 def require_shape(layer: str, name: str, tensor: Tensor, *allowed: tuple[Any, ...]) -> None:
+    if not is_dynamo() and type(tensor) in PLAIN_TYPES and tensor.shape in allowed:  # no size is symbolic
+        return
     if all([differ(tuple(tensor.shape), shape) for shape in allowed]):
         shapes = " or ".join([str(shape) for shape in allowed])
         raise ValueError(f"{layer}: {name} must have shape {shapes}, got {tuple(tensor.shape)}")

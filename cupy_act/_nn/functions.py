@@ -1,18 +1,19 @@
 """The layers as functions: compositions of our ops and PyTorch's products. TorchDynamo traces them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.results import PARAMETER
+from .._frameworks import constant, run
 from .._frameworks.torch import internals
 from .._ops.builtin import swiglu
 from .._ops.op import Op
 from .._ops.options import flag
-from .._ops.routing import combine, permute, route
+from .._ops.routing import Routing, combine, permute, route_call
+from . import decoding
 from .activation import Activation, op_and_tensors
 from .arguments import (
     checked_weights,
@@ -88,7 +89,7 @@ def moe(
 
 
 def sorted_experts(
-    layer: str, x: Tensor, group_sizes: Any, probs: Any, activation: Any, recompute: Any, weights: Mapping[str, Any]
+    layer: str, x: Tensor, group_sizes: Any, probs: Any, activation: Any, recompute: Any, weights: dict[str, Any]
 ) -> Tensor:
     op, parameters = op_and_tensors(layer, activation)
     first, given = checked_weights(layer, x, op, parameters, weights, has_experts=True)
@@ -112,9 +113,13 @@ def sorted_experts(
 
 
 def routed_experts(
-    layer: str, x: Tensor, expert_ids: Any, probs: Any, activation: Any, recompute: Any, weights: Mapping[str, Any]
+    layer: str, x: Tensor, expert_ids: Any, probs: Any, activation: Any, recompute: Any, weights: dict[str, Any]
 ) -> Tensor:
-    op, parameters = op_and_tensors(layer, activation)
+    (op, parameters), recompute = op_and_tensors(layer, activation), _flag(layer, recompute)
+    key = decoding.key_of(op, x, {"ids": expert_ids, "probs": probs}, weights, parameters)
+    if key is not None and (known := decoding.KNOWN.get(key)):
+        return known(x, expert_ids, probs, weights, parameters)
+
     first, given = checked_weights(layer, x, op, parameters, weights, has_experts=True)
     _require_width(layer, x, given)
     ids = integers(layer, "expert_ids", expert_ids)
@@ -125,19 +130,22 @@ def routed_experts(
     if ids.dim() != x.dim():
         raise ValueError(f"{layer}: expert_ids must have x's axes, with the choices last, got {tuple(ids.shape)}")
     require_shape(layer, "expert_ids", ids, (*x.shape[:-1], ids.shape[-1]))
-    probs, recompute = _checked_probs(layer, probs, x, tuple(ids.shape)), _flag(layer, recompute)
+    probs = _checked_probs(layer, probs, x, tuple(ids.shape))
 
     ids = _as_rows(ids)
-    routing = route(ids, given["down_proj"].shape[0])
-    sizes = routing.group_sizes
+    call = constant(route_call, "route", {"num_experts": given["down_proj"].shape[0], "with_ends": True})
+    found = run(call, {"x": ids}, {})
+    routing, sizes = Routing(found["group_sizes"], found["rows"], found["choices"]), found["group_sizes"]
     scale = None if probs is None else permute(probs.reshape(*ids.shape, 1), routing)
-    rows, ends = permute(_as_rows(_like(x, given["down_proj"])), routing), sizes.cumsum(0, dtype=torch.int32)
-    tensors = _first_half(layer, rows, first, given, parameters, sizes, ends, scale, zero_dx=False)
+    rows = permute(_as_rows(_like(x, given["down_proj"])), routing)
+    tensors = _first_half(layer, rows, first, given, parameters, sizes, found["ends"], scale, zero_dx=False)
     del rows  # where autograd does not keep them, their memory is free for the next product
     y = activate_and_project(op, tensors, recompute=recompute)
     del tensors
     bias = given.get("down_proj_bias")
     y = combine(y, routing) if bias is None else with_bias(y, bias, scale, sizes, routing, ids)
+    if key is not None:
+        decoding.learn(key, op, first, x, ids, weights)
     if x.dim() == 2:
         return y
     # On a view, `y += residual` would drop y's hooks, and with them FSDP's gathering of the weights for backward.

@@ -38,6 +38,14 @@ def is_transposed(weight: Tensor) -> bool:
     return weight.stride(-2) == 1 and weight.stride(-1) != 1
 
 
+def needs_no_help(weight: Tensor) -> bool:
+    """Whether one call of `grouped_mm` takes `weight.mT` as it is."""
+    stored = weight.mT if is_transposed(weight) else weight
+    is_whole = len(weight) <= _MAX_GROUPS and weight.dtype != torch.float64
+    is_aligned = not any(size * weight.itemsize % _ALIGNMENT for size in weight.shape[1:])
+    return is_whole and is_aligned and _aligned(stored, 2) is stored
+
+
 def zero_rows(like: Tensor) -> Tensor:
     """Zeros that cost no memory traffic. A whole row of them, so that kernels can still load vectors."""
     return like.new_zeros(like.shape[1]).expand(like.shape)
@@ -125,7 +133,7 @@ def _linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         return y
     x = _aligned(x, 1)
     columns = _aligned(weight.mT, 2) if is_transposed(weight) else _aligned(weight, 2).mT
-    are_few = len(ends) <= _MAX_GROUPS  # then nothing is sliced, which would cost a decoding step microseconds
+    are_few = len(ends) <= _MAX_GROUPS  # then nothing is sliced, which takes microseconds
     y = F.grouped_mm(x, columns if are_few else columns[:_MAX_GROUPS], offs=ends if are_few else ends[:_MAX_GROUPS])
     for experts, start, own_ends in _later_calls(ends):
         later = F.grouped_mm(_shifted(x, start), columns[experts], offs=own_ends)

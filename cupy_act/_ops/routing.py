@@ -27,13 +27,13 @@ class Routing:
     choices: Any
 
 
-def _route_call(name: str, /, num_experts: Any, align: Any) -> str:
+def route_call(name: str, /, num_experts: Any, align: Any = 1, with_ends: bool = False) -> str:
     experts, align = whole_number(f"{name}: num_experts", num_experts), whole_number(f"{name}: align", align)
     if experts > MOST_EXPERTS:
         raise ValueError(f"{name}: num_experts must be at most {MOST_EXPERTS}, got {experts}")
     if experts * align > MOST_ROWS:
         raise ValueError(f"{name}: a routing has at most 2**30 rows, but align={align} needs {experts * align}")
-    return Route(name=name, experts=experts, align=align).text
+    return Route(name=name, experts=experts, align=align, with_ends=with_ends).text
 
 
 def _require_routing(what: str, routing: Any) -> None:
@@ -60,7 +60,7 @@ def route(
     if out is not None:
         _require_routing("route: out", out)
         buffers = _given({}, group_sizes=out.group_sizes, rows=out.rows, choices=out.choices)
-    call = constant(_route_call, "route", {"num_experts": num_experts, "align": align})
+    call = constant(route_call, "route", {"num_experts": num_experts, "align": align})
     results = run(call, {"x": expert_ids}, buffers)
     return Routing(results["group_sizes"], results["rows"], results["choices"])
 

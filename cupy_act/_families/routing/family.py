@@ -26,6 +26,7 @@ class Route(Family):
 
     experts: int
     align: int = 1
+    with_ends: bool = False  # also gives the running sum of the sizes, which a grouped product takes
 
     def outputs(self, inputs: Specs) -> dict[str, Spec]:
         ids = inputs["x"]
@@ -35,11 +36,11 @@ class Route(Family):
         rows = round_up(ids.shape[0] * ids.shape[1] + self.experts * (self.align - 1), self.align)
         if isinstance(rows, int) and rows > MOST_ROWS:  # a symbolic size is checked when the call runs
             raise ValueError(f"{self.name}: a routing has at most 2**30 rows, but expert_ids and align need {rows}")
-        shapes = {"group_sizes": (self.experts,), "rows": ids.shape, "choices": (rows,)}
-        return {name: Spec(shape, "int32") for name, shape in shapes.items()}
+        shapes = {"group_sizes": (self.experts,), "rows": ids.shape, "choices": (rows,), "ends": (self.experts,)}
+        return {name: Spec(shapes[name], "int32") for name in self.result_names(inputs)}
 
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
-        return "group_sizes", "rows", "choices"
+        return "group_sizes", "rows", "choices", *("ends",) * self.with_ends
 
     def fixed_workspace_bytes(self) -> int:
         return 4 * self.experts * plan.MOST_SORTING_BLOCKS
@@ -48,7 +49,9 @@ class Route(Family):
         return f"out.{result}"
 
     def axes(self, inputs: Specs) -> Axes:
-        return Axes({"x": (None, None), "group_sizes": (None,), "rows": (None, None), "choices": (None,)})
+        return Axes(
+            {"x": (None, None), "group_sizes": (None,), "rows": (None, None), "choices": (None,), "ends": (None,)}
+        )
 
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
         return plan.route(views, self.align, target)

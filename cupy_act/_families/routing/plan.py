@@ -37,7 +37,7 @@ def route(views: Views, align: int, target: Target) -> Plan:
         "ids": fields.values(views["x"]),
         "counts": fields.values(workspace.take((blocks, experts), "int32") if blocks > 1 else None),
     }
-    results = {name: fields.values(views[name]) for name in ("group_sizes", "rows", "choices")}
+    results = {name: fields.values(views.get(name)) for name in ("group_sizes", "rows", "choices", "ends")}
     results |= {"blocks": fields.integer(blocks), "row_count": fields.integer(rows), "align": fields.divisor(align)}
 
     def launch(name: str, members: dict[str, fields.Field], shared_counts: int) -> Launch:

@@ -29,9 +29,10 @@ def route(work: Work, align: int) -> None:
         "group_sizes": sizes,
         "rows": xp.where(is_kept, row_of, -1).reshape((tokens, top)),
         "choices": xp.where(has_choice, _picked(work, order, xp.where(has_choice, place, -1)), -1),
+        "ends": ends,
     }
-    for name, values in results.items():
-        work.put(name, xp.convert(values, "int32"))
+    for name in work.results:
+        work.put(name, xp.convert(results[name], "int32"))
 
 
 def _picked(work: Work, array: Any, *index: Any) -> Any:

@@ -21,7 +21,7 @@ from .internals import is_watched
 from .operators import refuse_out
 from .whole import on_another_device
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_grad_enabled = torch.is_grad_enabled
 
 direct = ADAPTER.execute
@@ -38,7 +38,7 @@ def _recorded(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def _are_elsewhere(tensors: list[torch.Tensor]) -> bool:
-    is_plain = all(type(tensor) in _PLAIN_TYPES for tensor in tensors) and not is_watched()
+    is_plain = all(type(tensor) in PLAIN_TYPES for tensor in tensors) and not is_watched()
     return is_plain and tensors[0].device.type not in (*OWN_DEVICES, "meta")
 
 
@@ -76,7 +76,7 @@ def run(call: str, arrays: Arrays, outs: Arrays, recorded: Runner = _recorded, i
         return indirect(call, arrays, outs)
     route: Runner = direct
     for value in (*arrays.values(), *outs.values()) if outs else arrays.values():
-        if type(value) not in _PLAIN_TYPES or value.is_neg():
+        if type(value) not in PLAIN_TYPES or value.is_neg():
             return indirect(call, arrays, outs)
         if value.requires_grad and _is_grad_enabled():
             route = recorded
