@@ -23,7 +23,7 @@ from . import (
     swiglu,
 )
 
-# They run in this order. `bridges` attaches the profiler, which slows every later launch, so it comes late.
+# They run in this order. `layers` and `bridges` attach the profiler, which slows every later launch.
 SUITES = {
     "sweep": sweep.cases,
     "host": host.cases,
@@ -39,8 +39,8 @@ SUITES = {
     "conv_serving": conv_serving.cases,
     "norms": norms.cases,
     "memory": memory.cases,
-    "layers": layers.cases,
     "startup": startup.cases,
+    "layers": layers.cases,
     "bridges": bridges.cases,
     "numpy": numpy_backend.cases,
     "cpu_torch": cpu_torch.cases,

@@ -120,11 +120,16 @@ def step(bench: Bench, layout: str, batch: int, with_slots: bool) -> Trial:
     return Trial(run, lambda results: _check(arrays | {"history": before}, results | {"history_out": used(states[0])}))
 
 
-def long_history(bench: Bench, in_place: bool) -> Trial:
+def _long_inputs(bench: Bench) -> Arrays:
     """A chunk of 16 tokens after a history of 4096."""
     length, channels = (40, 24) if bench.smoke else (TOKENS, CHANNELS)
-    arrays = {"x": bench.random("x", (1, 16, channels), DTYPE), **_filter(bench, channels)}
-    before = bench.random("history", (1, length, channels), DTYPE)
+    shapes = {"x": (1, 16, channels), "history": (1, length, channels)}
+    return {name: bench.random(name, shape, DTYPE) for name, shape in shapes.items()} | _filter(bench, channels)
+
+
+def long_history(bench: Bench, in_place: bool) -> Trial:
+    arrays = _long_inputs(bench)
+    before = arrays.pop("history")
     state = before.clone()
 
     def run() -> Arrays:
@@ -134,6 +139,17 @@ def long_history(bench: Bench, in_place: bool) -> Trial:
         return {"y": y, "history_out": after}
 
     return Trial(run, partial(_check, arrays | {"history": before}))
+
+
+def _concatenation(bench: Bench) -> Trial:
+    """The new history alone."""
+    arrays = _long_inputs(bench)
+
+    def check(after: torch.Tensor) -> None:
+        if not (after.shape == arrays["history"].shape and torch.equal(after[:, -16:], arrays["x"])):
+            raise WrongResultError("the new history does not end with x")
+
+    return Trial(lambda: torch.cat([arrays["history"][:, 16:], arrays["x"]], 1), check)
 
 
 def _steps(bench: Bench) -> Iterator[Case]:
@@ -167,4 +183,5 @@ def cases(bench: Bench) -> Iterator[Case]:
     yield from _steps(bench)
     for name, in_place in (("history_4096", False), ("history_4096/in_place", True)):
         traffic = 2 * TOKENS * CHANNELS * DTYPE.itemsize
-        yield _timed(bench, name, partial(long_history, bench, in_place), traffic, share_of_limit(0.85))
+        case = _timed(bench, name, partial(long_history, bench, in_place), traffic, times_fastest_peer(1.05))
+        yield replace(case, peers=(Contender("cat alone", partial(_concatenation, bench)),))

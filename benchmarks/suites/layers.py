@@ -105,14 +105,13 @@ class Layer:
             if name in results:
                 check_norm(name, results[name][-8:], expected.double(), BF16)
 
-    def in_two(self) -> dict[str, Callable[[], Arrays]]:
-        """Our step as its products alone, and as all the rest, which is handed the products' results."""
+    def only(self, part: str) -> Callable[[], Arrays]:
+        """Our step's "products", or the "rest", which is handed the products' results."""
         product, calls = F.grouped_mm, []
 
         def recording(*operands: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-            calls.append(
-                (partial(product, *(each.detach() for each in operands), offs=offs), product(*operands, offs=offs))
-            )
+            run = partial(product, *(each.detach() for each in operands), offs=offs)
+            calls.append((run, run()))
             return calls[-1][1].detach()
 
         def step_with(stand_in: Callable[..., torch.Tensor]) -> Arrays:
@@ -129,7 +128,7 @@ class Layer:
             return step_with(lambda *_, offs: next(known)[1].detach())
 
         results = step_with(recording)
-        return {"products": products, "rest": rest}
+        return products if part == "products" else rest
 
 
 def _traffic_beside_products(model: str) -> int:
@@ -162,15 +161,25 @@ def _training_cases(bench: Bench, model: str) -> Iterator[Case]:
         f"{model}/time", ours, bench.queued_time, tuple(rivals), (times_fastest_peer(time),), rounds=bench.rounds
     )
     yield Case(f"{model}/peak_memory", ours, peak, tuple(rivals), (times_fastest_peer(memory),), unit="MB")
-    if model != "llama":
-        part = {
-            name: Contender(OURS, lambda n=name: Trial(layer().in_two()[n], layer().check))
-            for name in ("products", "rest")
-        }
-        traffic = _traffic_beside_products(model)
-        yield Case(f"{model}/products", part["products"], bench.queued_time, rounds=bench.rounds)
-        measure, targets = partial(bench.queued_time, steps=20), (share_of_limit(1 / 1.2),)
-        yield Case(f"{model}/rest", part["rest"], measure, (), targets, traffic=traffic, rounds=bench.rounds)
+
+
+def _part_cases(bench: Bench, model: str) -> Iterator[Case]:
+    """By the profiler, as the rest alone is too short to hide the host."""
+
+    def prepare(part: str) -> Trial:
+        layer = Layer(bench, model, TOKENS)
+        return Trial(layer.only(part), layer.check)
+
+    products, rest = (Contender(OURS, partial(prepare, part)) for part in ("products", "rest"))
+    yield Case(f"{model}/products", products, bench.kernel_time)
+    yield Case(
+        f"{model}/rest",
+        rest,
+        bench.kernel_time,
+        (),
+        (share_of_limit(1 / 1.2),),
+        traffic=_traffic_beside_products(model),
+    )
 
 
 def _decoding_cases(bench: Bench, model: str, tokens: int) -> Iterator[Case]:
@@ -189,3 +198,5 @@ def cases(bench: Bench) -> Iterator[Case]:
         yield from _decoding_cases(bench, model, tokens)
     for model in MODELS:
         yield from _training_cases(bench, model)
+    for model in ("qwen3_moe", "gpt_oss"):  # last, as the profiler slows every later launch
+        yield from _part_cases(bench, model)

@@ -118,7 +118,7 @@ template <class P> struct RowInputs {
     x = p.x.load(tile.lane, where);
     dy = p.dy.load(tile.lane, where);
     scale = p.scale.load(where);
-    if constexpr (!follows_live_rows<decltype(P::bands)>) tile.prefetch_after(row, p, p.x, p.dy);
+    tile.prefetch_after(row, p, p.x, p.dy);
   }
 
   DEVICE Math scaled(Math value) const {
@@ -143,9 +143,7 @@ template <class P, class Use> DEVICE void for_each_live_row(const P& p, const Ti
   Index next_row;
   auto fetch = [&](Index rank) {
     next_row = rank < total ? p.bands.row_of(rank, cursor) : Index(p.rows);
-    RowInputs<P> in(p, tile, next_row);
-    if (rank + tile.step < cursor.end) tile.prefetch_after(next_row, p, p.x, p.dy);
-    return in;
+    return RowInputs<P>(p, tile, next_row);
   };
   constexpr bool per_expert = decltype(P::bands)::per_expert;
   Tile<P> of_expert = tile;

@@ -8,9 +8,8 @@ from . import fields
 from .fields import C_TYPES, Field
 from .tiling import BLOCK_THREADS, ROW_SUM_BYTES, Columns, Tiling
 
-MOST_COLUMNS = 128  # longer rows coalesce well enough as they are
-WINDOW_BYTES = 44 << 10  # for all arrays' windows. Past it, a thread gets two rows of each
-_MOST_TURNS = 4
+MOST_COLUMNS = 64  # longer rows coalesce well enough as they are
+TURNS = 2  # rows of a window for each thread
 
 
 def are_short(columns: Columns, views: Sequence[View]) -> bool:
@@ -22,12 +21,11 @@ def are_short(columns: Columns, views: Sequence[View]) -> bool:
     )
 
 
-def windowed(columns: Columns, views: Sequence[View]) -> Tiling:
+def windowed(columns: Columns) -> Tiling:
     """Each band is one window, of a multiple of 8 rows, so that it starts on a vector."""
     across = next_power_of_two(columns.threads)
     down = BLOCK_THREADS // across
-    fits = _MOST_TURNS * down * sum(view.strides[0] for view in views) <= WINDOW_BYTES
-    height = down * (_MOST_TURNS if fits else 2)
+    height = down * TURNS
     return Tiling(columns, across, down, height, across, window=height)
 
 

@@ -21,8 +21,6 @@ _BIASES = ("bias", "up_bias", "dbias", "dup_bias")
 _REGISTERS = 1 << 16  # of a multiprocessor
 _MOST_HELD = 64  # values of parameters and of their sums that a thread keeps, where it has a choice
 WINDOW_RESIDENT = 1536  # threads on a multiprocessor, in a forward pass through windows
-LIVE_WAVES = 1  # of blocks that share the live rows. More would even out slow multiprocessors, but slow an empty call
-LIVE_BYTES_IN_FLIGHT = 32 << 10  # a multiprocessor whose threads load less than this at a time prefetches too
 
 
 class Operands:
@@ -124,7 +122,7 @@ class Operands:
     def windowed(self, columns: Columns | None = None, *, sums_rows: bool = False, sums_down: bool = False) -> Tiling:
         """For a call that `has_windows`."""
         if self.short_rows:
-            return short_rows.windowed(self.columns(), self.short_rows)
+            return short_rows.windowed(self.columns())
         columns = columns or transposing.window_columns(self.width, self.columns().chunk)
         least_across = tiling.narrow(columns, 1, self.rows, self.target).across if sums_rows else 1
         tiles = transposing.windowed(columns, self.transposed, least_across)
@@ -177,16 +175,12 @@ class Operands:
     def has_plain_bands(self) -> bool:
         return not self.is_per_expert and self.given.keys().isdisjoint(("group_sizes", "row_counts"))
 
-    def over_live_rows(self, tiles: Tiling, resident: int, waves: int = 0) -> Tiling:
+    def over_live_rows(self, tiles: Tiling, resident: int, waves: int = 1) -> Tiling:
         """For `skips_padding`: a grid that fills the card a fixed number of times, whatever the buffer's capacity."""
         target, resident = self.target, self.leaving_room_for_parameters(resident, tiles.columns)
         _, blocks = tiles.launch_bounds(resident // 2 if self.math == "float64" else resident)
         processors = target.processors or ceil_div(target.summing_blocks, 2)  # JAX has no `out`, and never gets here
-        tiles = tiling.resident_bands(tiles, (waves or LIVE_WAVES) * processors * blocks, self.rough_rows)
-        in_flight = resident * tiles.columns.chunk * sum(view.itemsize for view in self._reads)
-        if target.prefetch_bytes and in_flight < LIVE_BYTES_IN_FLIGHT and "row_mask" not in self.given:
-            return tiles._replace(ahead=tiles.interleaved * tiles.down)
-        return tiles
+        return tiling.resident_bands(tiles, waves * processors * blocks, self.rough_rows)
 
     def crosses_slabs(self, tiles: Tiling) -> bool:
         """Whether the bands run through several slabs, which are too short for a band each."""

@@ -17,7 +17,10 @@ from .parameters import Parameter
 LIVE_RESIDENT = 1280  # in a forward pass over the live rows
 SHORT_ROWS_SUMMING_RESIDENT = 512  # in a backward pass that sums short rows down their columns
 ONE_WAVE_RESIDENT = 2048  # in a forward pass whose blocks may then all run at once
-ONE_WAVE_BLOCK_THREADS = tiling.BLOCK_THREADS
+ONE_WAVE_BLOCK_THREADS = tiling.SMALL_BLOCK_THREADS
+# Waves of blocks that share the live rows. More even out slow multiprocessors, but each costs an empty call 0.5 us.
+LIVE_WAVES = 16
+ONE_WAVE_HOLD, ONE_WAVE_VECTORS = 1536, 1
 
 
 class _Sums(NamedTuple):
@@ -52,7 +55,7 @@ def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target
         resident = operands.window_resident_threads(tiles)
     elif operands.skips_padding:
         resident = live_resident_threads(operands, operands.columns())
-        tiles = operands.over_live_rows(tiling.independent(operands.columns()), resident)
+        tiles = operands.over_live_rows(tiling.independent(operands.columns()), resident, LIVE_WAVES)
     else:
         tiles, resident = _forward_tiling(operands, _turns(operands, kept))
         tiles = operands.prefetching(tiles)
@@ -83,7 +86,7 @@ def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
     )
     is_light = block_threads == tiling.BLOCK_THREADS and not (operands.biases or operands.parameters)
     if is_light and rows * columns.threads < 2 * ONE_WAVE_RESIDENT * target.processors:  # `rows` may be twice too many
-        block_threads, resident = ONE_WAVE_BLOCK_THREADS, ONE_WAVE_RESIDENT
+        block_threads, resident, columns = ONE_WAVE_BLOCK_THREADS, ONE_WAVE_HOLD, operands.columns(ONE_WAVE_VECTORS)
     return tiling.with_turns(tiling.independent(columns, block_threads), turns, rows, target), resident
 
 
@@ -150,7 +153,7 @@ def _backward_tiling(operands: Operands, sums: _Sums, kept: frozenset[str]) -> t
 
     if operands.skips_padding and not sums.per_expert:
         resident = _resident_threads(formula, columns, sums, loops=True)
-        return operands.over_live_rows(tiles, resident), resident
+        return operands.over_live_rows(tiles, resident, 1 if sums.down else LIVE_WAVES), resident
     if sums.down:
         tiles = _in_summing_bands(operands, tiles, sums)
     else:

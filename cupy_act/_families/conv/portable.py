@@ -261,7 +261,7 @@ class _Convolution:
     def new_rows(self, block: Block) -> Any:
         """For a pool. XLA copies one unless what is written depends on what was read, so padding takes the old rows."""
         new = self.new_history(block)
-        if self.xp.in_blocks or "history" not in self.arrays:
+        if self.xp.in_blocks or self.has_slot is None or "history" not in self.arrays:
             return new
         old = self.cut("history", block, 0, block.shape[1])
         return self.xp.where(self.has_slot[block.box[0], None, None], new, old)

@@ -10,8 +10,8 @@ SHORT_HISTORY = 32  # a longer one gets a launch of its own
 # kernels/conv_step.cuh
 STEP_TOKENS = 4  # at most; each count is a kernel of its own
 STEP_HISTORY = 8  # at most, and likewise
-STEP_CHANNELS = 4  # of a thread
-STEP_WIDE_CHANNELS = 8  # the same, in a call with at least
+STEP_CHANNELS = 2  # of a thread
+STEP_WIDE_CHANNELS = 4  # the same, in a call with at least
 STEP_WIDE_FROM = 1 << 18  # this many values in one token of each sequence
 STEP_THREADS = 64  # of a block
 STEP_WIDE_THREADS = 128
@@ -21,10 +21,10 @@ STEP_ACROSS = 64  # threads of a block that share a sequence; the others find th
 ALONG_TIME_FROM = 16  # tokens
 # Each of these has the channels of a thread, the lanes and then the warps that follow each other in time, the threads
 # of a block, the runs that a thread has in flight, the tokens of a piece, and the threads resident on a multiprocessor.
-TIME_FORWARD = (1, 32, 1, 128, 4, 2048, 1024)  # all arrays have time adjacent
+TIME_FORWARD = (1, 32, 1, 128, 2, 512, 1536)  # all arrays have time adjacent
 TIME_BACKWARD = (1, 32, 1, 128, 2, 4096, 768)
 MIXED_FORWARD = (4, 4, 4, 256, 1, 512, 768)  # some have the channels adjacent
-MIXED_BACKWARD = (4, 4, 2, 128, 1, 512, 384)
+MIXED_BACKWARD = (2, 4, 2, 128, 1, 512, 640)
 
 # kernels/conv_history.cuh
 HISTORY_THREADS = 256

@@ -19,6 +19,7 @@ LEAST_WIDTH_IN_PIECES = 16385
 # Blocks of 128 columns over the live rows. More columns for a thread thin out the cost of finding each row.
 LIVE_BLOCK_COLUMNS, LIVE_BLOCK_RESIDENT = 16, 768
 LIVE_ROW_RESIDENT = 512  # with a scale for each live row
+LIVE_BLOCK_WAVES = 1
 WIDE_ROW_WAVES = 6  # over wide live rows: one to three times as many blocks as planned for may fit, all in whole waves
 _FEW_ROWS = 256  # below this, a block has a multiprocessor to itself, and so takes many threads
 _MOST_HELD_VECTORS = 8 * 512  # of a row, in a block's registers
@@ -89,7 +90,9 @@ def _block_tiling(operands: Operands, block: int, follows_live_rows: bool) -> tu
     resident = live_resident_threads(operands, columns)
     if block == 128 and columns.per_thread == columns.chunk and not (operands.biases or operands.parameters):
         columns, resident = _block_columns(operands, block, LIVE_BLOCK_COLUMNS), LIVE_BLOCK_RESIDENT
-    return operands.over_live_rows(tiling.reducing_rows(columns, tiling.BLOCK_THREADS), resident), resident
+    return operands.over_live_rows(
+        tiling.reducing_rows(columns, tiling.BLOCK_THREADS), resident, LIVE_BLOCK_WAVES
+    ), resident
 
 
 def _is_read_in_pieces(operands: Operands) -> bool:
