@@ -98,6 +98,24 @@ def test_recompute_overwrites_nothing_that_another_holds(device, holder):
     assert all(torch.equal(*pair) for pair in held)
 
 
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda tensor: tensor.detach().numpy(), torch.from_numpy),
+        (
+            lambda tensor: (tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()),
+            lambda parts: torch.empty(0).set_(*parts),
+        ),
+    ],
+    ids=["array", "storage"],
+)
+def test_recompute_overwrites_nothing_that_a_hook_keeps_as_no_tensor(pack, unpack):
+    layer, x, dy = problem("cpu", dtype=torch.float32, recompute=True)
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        y = layer(x)
+    assert_same(*[torch.autograd.grad(y, x, dy, retain_graph=True) for _ in range(2)])
+
+
 def test_a_hook_or_an_adapter_on_the_second_projection_runs():
     layer, x, _ = problem("cpu", recompute=True)
     y, hook = layer(x), layer.down_proj.register_forward_hook(lambda _module, _inputs, y: -y)

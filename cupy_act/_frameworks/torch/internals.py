@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -168,12 +169,18 @@ def release_saved_tensors(ctx: Any) -> None:
         _clear_saved(ctx)
 
 
+def _storage_references(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
 def has_memory_to_itself(tensor: Tensor) -> bool:
-    """Whether no other tensor shares its storage. False if that cannot be told."""
+    """Whether nothing else holds its memory. False if that cannot be told."""
     if not (_storage_users and _has_handles):
         return False
-    storage = tensor.untyped_storage()
-    return _storage_users(storage._cdata) == 2  # this object is the second
+    if _storage_references(tensor) > _storage_references(torch.empty(0, device="cpu")):  # Python code holds the storage
+        return False
+    storage = tensor.untyped_storage()  # its second user. One that NumPy or DLPack has lent cannot be resized
+    return _storage_users(storage._cdata) == 2 and storage.resizable()
 
 
 # Without it, a layer's backward also computes the gradients that `autograd.grad` did not ask for.
