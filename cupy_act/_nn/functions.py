@@ -22,6 +22,7 @@ from .arguments import (
     require_device,
     require_floats,
     require_shape,
+    working_dtype,
 )
 from .groups import sizes_and_ends, with_bias
 from .products import linear
@@ -53,7 +54,8 @@ def dense_tail(
     tensors = {**dict(zip(("x", "up"), inputs, strict=False)), **_prefixed(parameters), "down": _like(down, inputs[0])}
     if bias is not None:
         tensors["down_bias"] = _like(bias, inputs[0])
-    return activate_and_project(op, tensors, recompute=recompute)
+    is_cast = working_dtype(inputs[0]) != inputs[0].dtype  # autocast then adds a step before the product
+    return activate_and_project(op, tensors, recompute=recompute and not is_cast)
 
 
 def grouped_mlp(

@@ -69,7 +69,8 @@ class _Recomputing(torch.autograd.Function):
         elif torch.is_grad_enabled() and saved["x"].itemsize == 1:
             raise TypeError(f"{ctx.op.name}: forward-mode and second derivatives need x itself; drop save_input")
         wanted = [name for name, is_needed in zip(ctx.names, needed, strict=True) if is_needed]
-        gradients = _gradients(ctx.op, dy, saved, wanted, is_final)
+        with torch.autocast(dy.device.type, enabled=False):  # the saved tensors have the dtypes that forward used
+            gradients = _gradients(ctx.op, dy, saved, wanted, is_final)
         return None, None, None, *[gradients.get(name) for name in ctx.names]
 
 

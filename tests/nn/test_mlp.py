@@ -137,6 +137,18 @@ def test_autocast_compile_and_copies(device, recompute):
     assert_same(pickle.loads(pickle.dumps(layer))(x), layer(x))
 
 
+def test_recompute_where_autocast_covers_only_a_part(device):
+    layer, x, dy = problem(device, dtype=torch.float32, recompute=True, packed=True)
+    expected, y = reference(layer, x, dy), layer(x)
+    with torch.autocast(device, torch.bfloat16):
+        got = results(layer, x, dy, lambda _: y)
+    assert_matches(got, expected, torch.bfloat16)
+
+    layer.gate_up_proj.register_forward_hook(lambda _module, _inputs, y: y.float())  # as an adapter may
+    got = results(layer, x, dy, torch.autocast(device, torch.bfloat16)(layer.forward))
+    assert_matches(got, expected, torch.bfloat16)
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_activation_trains_with_the_layer(device, recompute):
     activation = Activation("leaky_relu", slope=torch.nn.Parameter(torch.rand(40)))
