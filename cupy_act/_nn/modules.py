@@ -55,6 +55,12 @@ class _Layer(torch.nn.Module):
         return f"{self.hidden_size}, {self.intermediate_size}, activation={op!r}"
 
 
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    """Accelerate's hooks are in no table: they replace the instance's `forward`."""
+    is_linear = type(module) is torch.nn.Linear and "forward" not in module.__dict__
+    return is_linear and not internals.may_have_hooks(module)
+
+
 class MLP(_Layer):
     """down_proj(activation(first projection of x)), for x `[..., hidden_size]`.
 
@@ -94,7 +100,7 @@ class MLP(_Layer):
             raise ValueError(f"MLP: x must have shape (..., {self.hidden_size}), got {tuple(x.shape)}")
         inputs, down = [getattr(self, name)(x) for name in self._first], self.down_proj
         # An adapter or a hook on the second projection must run, and then that keeps its input itself.
-        if self.recompute and type(down) is torch.nn.Linear and not internals.may_have_hooks(down):
+        if self.recompute and _is_plain_linear(down):
             return dense_tail(op, inputs, parameters, down.weight, down.bias, recompute=True)
         return down(op(*inputs, **parameters))  # type: ignore[arg-type]
 

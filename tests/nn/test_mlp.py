@@ -121,6 +121,9 @@ def test_a_hook_or_an_adapter_on_the_second_projection_runs():
     y, hook = layer(x), layer.down_proj.register_forward_hook(lambda _module, _inputs, y: -y)
     assert_same(layer(x), -y)
     hook.remove()
+    layer.down_proj.forward = lambda hidden: -F.linear(hidden, layer.down_proj.weight)
+    assert_same(layer(x), -y)
+    del layer.down_proj.forward
     layer.down_proj = torch.nn.Sequential(layer.down_proj, torch.nn.ReLU())
     assert_same(layer(x), y.relu())
 
