@@ -20,7 +20,7 @@ def is_transformed() -> bool:
 
 
 def is_traced(x: Tensor) -> bool:
-    return is_dynamo() or not has_memory(x) or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+    return is_dynamo() or torch.jit.is_tracing() or not has_memory(x)  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
 
 
 class _Recorded(torch.autograd.Function):

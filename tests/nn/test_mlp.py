@@ -161,6 +161,12 @@ def test_an_activation_trains_with_the_layer(device, recompute):
     assert "activation.slope" in expected
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*:DeprecationWarning")
+def test_jit_trace_with_recompute():
+    layer, x, _ = problem("cpu", recompute=True)
+    assert_same(torch.jit.trace(layer, x)(x), layer(x))
+
+
 def test_bad_arguments():
     layer, x, _ = problem("cpu")
     with pytest.raises(ValueError, match=r"MLP: x must have shape \(\.\.\., 24\)"):
