@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import cupy_act as ca
+from cupy_act._core.arrays import Spec, View
+from cupy_act._core.plan import Target
+from cupy_act._families.routing import Permute
 from tests.routing.cases import COMBINE, KINDS, PERMUTE, Case
 from tests.support.backends import NumPy
 from tests.support.cases import BF16, F16, F32, F64, blank, shifted, stepped
@@ -111,6 +114,14 @@ def test_bad_arguments(op, change, error, message):
     given = Case.of("permute" if op == PERMUTE else "combine with probs", dtype=F32).inputs
     with pytest.raises(error, match=f"^{op.name}: {message}"):
         op(**given | {name: spoil(given[name]) for name, spoil in change.items()})
+
+
+@pytest.mark.parametrize(("top", "index"), [(32, "i32"), (2**25, "i64")])
+def test_row_numbers_of_threads_past_the_last_token_do_not_overflow(top, index):
+    shapes = {"x": (1, 1), "y": (top, 1), "rows": (1, top), "choices": (top,)}
+    views = {n: View.of(n, Spec(shape, "float32" if n in ("x", "y") else "int32")) for n, shape in shapes.items()}
+    (launch,) = Permute(name="permute").plan(views, frozenset(), Target()).launches
+    assert f"using Index = {index};" in launch.kernel.members
 
 
 def test_the_routing_must_be_one():

@@ -79,12 +79,14 @@ def _traversal(name: str, views: Views, by_token: str, by_row: str, target: Targ
     grid_rows = max(units, ceil_div(rows, max(choices, 1))) if spreads else units
     in_flight = max(min(choices, _CHOICES_IN_FLIGHT // columns.chunks // (1 + (takes_products or "bias" in views))), 1)
     math_type = math_dtype(views["x"].dtype)
+    last_dealt = (grid_rows + tiling.MAX_THREADS) * choices  # threads past the last token compute a row number too
+    index_type = tiling.index_type(target, 2 * rows, 2 * units, 2 * width, last_dealt)
     launch = tiling.launch_tiles(
         name,
         tiles,
         tiling.plain_bands(tiles),
         (tokens, top),
-        types={"Math": C_TYPES[math_type], "Index": tiling.index_type(target, 2 * rows, 2 * units, 2 * width)},
+        types={"Math": C_TYPES[math_type], "Index": index_type},
         members={
             "units": fields.integer(units),
             "top": fields.integer(choices),
