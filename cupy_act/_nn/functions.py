@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -210,4 +211,4 @@ def _checked_probs(layer: str, probs: Any, x: Tensor, *shapes: tuple[Any, ...]) 
     require_device(layer, "probs", probs, x)
     require_shape(layer, "probs", probs, *shapes)
     # With a second bias its gradient is a sum of two parts, which must not each be rounded to 16 bits.
-    return probs.float() if probs.itemsize == 2 and probs.requires_grad else probs
+    return probs.float() if probs.itemsize == 2 and probs.requires_grad and torch.is_grad_enabled() else probs
