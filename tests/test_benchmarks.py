@@ -163,7 +163,7 @@ def test_the_workers_compile_everything_once():
 def test_the_sweep_covers_what_it_claims():
     cases = [case for case in SUITES["sweep"](BENCH) if [peer.name for peer in case.peers] == ["torch.compile"]]
     assert len(cases) >= 150
-    assert 7e9 < max(case.traffic for case in cases) <= 8e9
+    assert 7e9 < max(case.traffic or 0 for case in cases) <= 8e9
     rows, widths = zip(*(point.shape for point in sweep.points()), strict=True)
     assert (min(rows), max(rows), min(widths), max(widths)) == (1, 1 << 20, 8, 65536)
 

@@ -49,7 +49,7 @@ CALLS = {
     "short rows": (SHORT_ROWS, activation(SWIGLU, (523, 17), options={"return_output": True}, scale=F32)),
     "short rows, ups first": (SHORT_ROWS, activation(SWIGLU, (1029, 3), options={"gate_first": False})),
     "short rows with a bias": (SHORT_ROWS, activation(SWIGLU, (603, 33), bias=BF16, scale=F32)),
-    "short separate rows": (SHORT_ROWS, activation(SWIGLU, (177, 63), separate=True, scale=F32)),
+    "short separate rows": (SHORT_ROWS, activation(SWIGLU, (177, 39), separate=True, scale=F32)),
     "nine columns a thread": (PREFETCHES, activation(SWIGLU, (75, 257), scale=F32)),
     "separate": (PREFETCHES, activation(SWIGLU, (17, 641), separate=True, scale=F32)),
     "unary": (PREFETCHES, activation(SILU, (140, 72), scale=F32)),
@@ -198,3 +198,18 @@ def test_compiles_with_prefetches(architecture):
 def test_at_the_real_size():
     activation(SWIGLU, (4100, 2731), scale=F32)(BACKENDS["cupy"]())
     activation(SWIGLU, (3301, 2731), bias=F32, scale=F32)(BACKENDS["cupy"]())
+
+
+@pytest.mark.kernel_path
+@pytest.mark.parametrize(("width", "counts"), [(40_008, None), (33_001, "group_sizes"), (20_000, "row_counts")])
+def test_a_few_huge_fp8_rows_are_shared_by_many_blocks(backend, monkeypatch, width, counts):
+    card = RUNNERS[EmulatedArray].__self__.card if isinstance(backend, Emulated) else gpu(0)
+    monkeypatch.setattr(card, "target", TINY_CARD._replace(busy_blocks=8))
+    monkeypatch.setattr("cupy_act._families.quantize.plan._HUGE_ROW_VECTORS", 2048)
+    arrays = inputs(SWIGLU, (2, 2, width), BF16, scale=F32)
+    if counts:
+        arrays |= {counts: np.array([1, 2]), "bias": normal((2, 2 * width))}
+    fp8.check(backend, SWIGLU, arrays, fp8.ROW)
+    kernels = kernels_of(lambda: fp8.quantize(Emulated(), ca.swiglu, arrays, fp8.ROW), card.target)
+    assert sum("has_amaxes = true" in kernel.members for kernel in kernels) == 2
+    assert not any(compile_for(kernel, 90)[1] for kernel in kernels)

@@ -70,29 +70,3 @@ template <class Offsets, bool InSlabs, bool PerExpert> struct LiveRows {
 
 template <class Bands> inline constexpr bool follows_live_rows = false;
 template <class Offsets, bool A, bool B> inline constexpr bool follows_live_rows<LiveRows<Offsets, A, B>> = true;
-
-// For sums per expert, whose bands must end where the experts do. They get shorter when few rows are live, so that
-// about `enough` of them still share the work. Those past the last expert are spare.
-template <class Offsets> struct LiveGroupBands {
-  GroupBands<Offsets> tallest;
-  i64 least_log2_height, enough, slab_rows;
-
-  template <class Index> DEVICE GroupBands<Offsets> fitted() const {
-    GroupBands<Offsets> bands = tallest;
-    Index total = bands.offset(Index(bands.experts));
-    while (bands.log2_height > least_log2_height && total >> bands.log2_height < enough) --bands.log2_height;
-    return bands;
-  }
-
-  template <class Index> DEVICE Index first_band(Index expert) const { return fitted<Index>().first_band(expert); }
-  template <class Index> DEVICE bool is_spare(Index number) const { return number >= first_band(Index(tallest.experts)); }
-
-  template <class Index> DEVICE Band<Index> find(Index number, Index) const {
-    Band<Index> band = fitted<Index>().find(number, Index(0));
-    Index shift = slab_rows ? band.expert * Index(slab_rows) - tallest.offset(band.expert) : 0;
-    return {band.begin + shift, band.live_end + shift, band.end + shift, band.expert};
-  }
-};
-
-template <class Bands> inline constexpr bool has_spare_bands = false;
-template <class Offsets> inline constexpr bool has_spare_bands<LiveGroupBands<Offsets>> = true;

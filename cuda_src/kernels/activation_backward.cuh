@@ -87,9 +87,6 @@ template <class P> struct Backward {
 template <class P> DEVICE void activation_backward(const P& p) {
   using Index = typename P::Index;
   Backward<P> work(p);
-  if constexpr (has_spare_bands<decltype(P::bands)>) {
-    if (p.bands.is_spare(work.tile.band_number)) return;
-  }
   for_each_input(p, work.tile, [&](Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
     typename P::Math dscale = 0;
     if (in.is_live) dscale = work.live_row(in, band);

@@ -1,11 +1,13 @@
 // A scale for each row. The row waits in its block's registers while the amax is found, so x is read once.
-// A row too wide for that is swept twice, a tile at a time.
+// A row too wide for that is swept twice, a tile at a time. If such rows are few, several blocks share each, and each
+// sweep is a launch: the first leaves every block's amax in P::amaxes.
 #pragma once
 #include "kernels/quantized_store.cuh"
 
 // Not a generic lambda, which NVRTC takes for a host function.
 template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use use) {
-  typename P::Index first = tile.lane.first, step = typename P::Index(blockDim.x) * Tile<P>::size;
+  using Index = typename P::Index;
+  Index first = tile.lane.first, step = Index(blockDim.x) * Tile<P>::size * (P::has_amaxes ? Index(p.tiles.value) : 1);
   // A window needs all threads, even those past the row's end.
   for (; P::window ? tile.lane.first - first < tile.lane.width : tile.lane.has(0); tile.lane.first += step)
     for_each_result(p, tile, use);
@@ -48,6 +50,20 @@ template <class P> DEVICE void quantize_band(const P& p, Tile<P> tile) {
   };
   if constexpr (P::pieces > 1) {
     quantize_in_pieces(p, tile, store);
+  } else if constexpr (P::has_amaxes) {
+    Index own = tile.band.begin;  // the block's only row
+    if (own >= tile.band.end) return;
+    u32 amax = 0;
+    if constexpr (P::finds_amax) {
+      sweep(p, tile, [&](Index, const RowInputs<P>&, const Math* y) { amax = greater(amax, amax_of(tile.lane, y)); });
+      amax = reduce_row<P>(amax, Larger());
+      if (threadIdx.x == 0) p.amaxes.store(Row<Index, 2>{own, tile.number}, i32(amax));
+    } else {
+      for (Index part = Index(threadIdx.x); part < Index(p.tiles.value); part += Index(blockDim.x))
+        amax = greater(amax, u32(p.amaxes.load(Row<Index, 2>{own, part}).template get<i32>()));
+      Scale scale = scale_of(p, reduce_row<P>(amax, Larger()));
+      sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(tile.lane, row, in, y, scale); });
+    }
   } else if constexpr (P::sweeps) {
     u32 amax = 0;
     sweep(p, tile, [&](Index, const RowInputs<P>&, const Math* y) { amax = greater(amax, amax_of(tile.lane, y)); });

@@ -84,12 +84,3 @@ def live_rows(counts: View, offsets: View | None, slab_rows: int, per_expert: bo
     members = fields.divisor(tiles.interleaved), *numbers, source
     field = fields.record("LiveRows", [source, slab_rows > 0, per_expert], *members)
     return Bands(field, lambda _: tiles.interleaved, shared_bytes=shared_bytes)
-
-
-def live_group_bands(offsets: View, slab_rows: int, tiles: Tiling, rows: int, busy_blocks: int) -> Bands:
-    """No more than `group_bands` has, however few rows are live."""
-    tallest = group_bands(offsets, tiles.height)
-    enough = min(ceil_div(busy_blocks, tiles.tiles), rows // tiles.height) // 2
-    numbers = map(fields.integer, ((2 * tiles.down).bit_length() - 1, enough, slab_rows))
-    field = fields.record("LiveGroupBands", [fields.values(offsets)], tallest.field, *numbers)
-    return tallest._replace(field=field, uneven_terms=field)

@@ -8,8 +8,8 @@ from . import fields
 from .fields import C_TYPES, Field
 from .tiling import BLOCK_THREADS, ROW_SUM_BYTES, Columns, Tiling
 
-MOST_COLUMNS = 64  # longer rows coalesce well enough as they are
-TURNS = 2  # rows of a window for each thread
+MOST_COLUMNS = 40  # longer rows coalesce well enough as they are
+TURNS, SUMMING_TURNS = 2, 1  # rows of a window for each thread, and where it also holds the sums of its columns
 
 
 def are_short(columns: Columns, views: Sequence[View]) -> bool:
@@ -21,11 +21,11 @@ def are_short(columns: Columns, views: Sequence[View]) -> bool:
     )
 
 
-def windowed(columns: Columns) -> Tiling:
+def windowed(columns: Columns, sums_down: bool) -> Tiling:
     """Each band is one window, of a multiple of 8 rows, so that it starts on a vector."""
     across = next_power_of_two(columns.threads)
     down = BLOCK_THREADS // across
-    height = down * TURNS
+    height = down * (SUMMING_TURNS if sums_down else TURNS)
     return Tiling(columns, across, down, height, across, window=height)
 
 

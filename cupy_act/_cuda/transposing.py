@@ -55,10 +55,13 @@ def window_columns(width: int, chunk: int) -> Columns:
     return Columns.spread(width, chunk, 0)
 
 
-def windowed(columns: Columns, views: Sequence[View], least_across: int = 1) -> Tiling:
-    """Each band is one window of `views`. It is wider where the runs of adjacent rows are short."""
+def windowed(columns: Columns, views: Sequence[View], least_across: int, *, is_alone: bool) -> Tiling:
+    """Each band is one window of `views`. It is wider where the runs of adjacent rows are short.
+
+    It is twice as large for an input that `is_alone`, so that as many bytes are in flight as with two.
+    """
     height = min(WINDOW_ROWS, next_power_of_two(views[0].shape[-2]))
-    area = WINDOW_ROWS * WINDOW_COLUMNS
+    area = WINDOW_ROWS * WINDOW_COLUMNS * (1 + is_alone)
     across = max(area // height // columns.per_thread, columns.strip, least_across)
     across = min(next_power_of_two(min(across, columns.threads)), BLOCK_THREADS)
     down = BLOCK_THREADS // across

@@ -15,8 +15,10 @@ from .._cuda.workspace import Workspace
 # Where memory runs down the columns, a warp covers several rows, so that its loads share sectors.
 TRANSPOSED_LANES = 2  # threads along a row
 BACKWARD_TRANSPOSED_LANES = 4  # where threads share nothing along a row, and more of the arrays are not transposed
+ODD_TRANSPOSED_LANES = 8  # where results are stored element by element, so that a store still fills much of a sector
 TRANSPOSED_VECTORS = 2  # of columns for each such thread, going forward
 _MOST_LANES_WITH_VECTORS = 4
+_MOST_ROWS_BETWEEN = 16
 
 
 def as_row(vector: View | None) -> View | None:
@@ -51,7 +53,10 @@ class DenseRows:
         self.is_transposed = bool(transposed) and is_large and self.rows > 0
         order = tuple(range(len(outer)))
         if self.is_transposed:
-            order = memory_order(outer, transposed[0].strides[: len(outer)])
+            stored = memory_order(outer, transposed[0].strides[: len(outer)])
+            # Short rows of a result share their sectors, so they keep their order if a block still meets runs of x.
+            is_short = self.width * x.itemsize < 128 and math.prod(outer[stored[-1] + 1 :]) <= _MOST_ROWS_BETWEEN
+            order = order if is_short else stored
         self._stretches = order[:1] == (0,)
         by_row = {name: _permuted(view, order) for name, view in by_row.items()}
         self._outer, self._views = tiling.merge_outer_axes(tuple(outer[axis] for axis in order), by_row)
@@ -74,9 +79,11 @@ class DenseRows:
         return self.transposed_tiles(vectors, lanes, chunk=int(lanes > _MOST_LANES_WITH_VECTORS))
 
     def pointwise_transposed_tiles(self) -> Tiling:
-        if "dy" in self._views:
-            return self.filled_transposed_tiles(1, BACKWARD_TRANSPOSED_LANES)
-        return self.filled_transposed_tiles(TRANSPOSED_VECTORS, TRANSPOSED_LANES)
+        vectors, lanes = (
+            (1, BACKWARD_TRANSPOSED_LANES) if "dy" in self._views else (TRANSPOSED_VECTORS, TRANSPOSED_LANES)
+        )
+        is_odd = self.columns().chunk == 1 and self.width >= 2 * tiling.WARP
+        return self.filled_transposed_tiles(vectors, ODD_TRANSPOSED_LANES if is_odd else lanes)
 
     def prefetching(self, tiles: Tiling) -> Tiling:
         """For a thread with one row, if its loads are short."""

@@ -165,7 +165,7 @@ def test_one_launch_that_does_not_grow_with_the_capacity(kind):
     groups = [grids(plan_of(kind, (32 * rows, 4096), group_sizes=(32,))) for rows in (1024, 65536)]
     assert slabs[0] == slabs[1] == groups[0] == groups[1]
     (blocks,) = slabs[0]
-    assert blocks % H100.processors == 0 < blocks <= 16 * H100.processors
+    assert blocks % H100.processors == 0 < blocks <= 96 * H100.processors  # 32 waves of 3
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,8 @@ def time_last(array):
 ONE_PASS, TWO_PASSES = "has_row_sums = false", "has_row_sums = true"
 # What shows that the backward call took its path, and the call.
 PATHS = {
-    "wide, several rows to a block": (("interleaves = true", "holds_one_row = false"), ungated((75, 1024))),
-    "wide, one row at a time": (("holds_one_row = true", "has_ahead = true"), mamba((9, 12296))),
+    "wide, several rows to a block": (("interleaves = true", "holds_one_row = true"), ungated((75, 1024))),
+    "wide, one row at a time": (("holds_one_row = true", "row_spans_warps = true"), mamba((9, 12296))),
     "wide and odd": (("ragged = false", "chunk = 1;", ONE_PASS), mamba((21, 1031))),
     "wide groups": (("has_groups = true", "interleaves = true"), grouped((23, 3, 1032)).stored(column_slice)),
     "wide float64": (("Math = double", ONE_PASS), mamba((19, 520), F64)),
@@ -92,6 +92,8 @@ PATHS = {
     "transposed rows of many slices": (("slice_rows = 16", ONE_PASS), l2((37, 1001)).stored(transposed, "x")),
     "transposed long rows": (("row_lanes = 4", TWO_PASSES), ungated((67, 2100)).stored(transposed, "x")),
     "transposed groups": (("slice_rows = 64", "has_groups = true"), grouped((3, 50, 2, 40)).stored(time_last)),
+    "transposed odd rows": (("row_lanes = 8", TWO_PASSES), ungated((40, 1101)).stored(transposed, "x")),
+    "short rows with their axes reversed": (("slice_rows = 128",), l2((301, 7, 5)).stored(transposed, "x")),
     "transposed decay": (("row_lanes = 4",), decay((5, 30, 72)).stored(transposed)),
 }
 

@@ -122,10 +122,10 @@ class Operands:
     def windowed(self, columns: Columns | None = None, *, sums_rows: bool = False, sums_down: bool = False) -> Tiling:
         """For a call that `has_windows`."""
         if self.short_rows:
-            return short_rows.windowed(self.columns())
+            return short_rows.windowed(self.columns(), sums_down)
         columns = columns or transposing.window_columns(self.width, self.columns().chunk)
         least_across = tiling.narrow(columns, 1, self.rows, self.target).across if sums_rows else 1
-        tiles = transposing.windowed(columns, self.transposed, least_across)
+        tiles = transposing.windowed(columns, self.transposed, least_across, is_alone=len(self._reads) == 1)
         return transposing.stacked(tiles, self.rows) if self.has_plain_bands and not sums_down else tiles
 
     def _windows(self, tiles: Tiling) -> transposing.Windows | short_rows.Windows:
@@ -190,18 +190,14 @@ class Operands:
     def _slab_mask(self, tiles: Tiling) -> Field:
         return groups.slab_mask(self.given["row_counts"], self.slab_rows) if self.crosses_slabs(tiles) else ABSENT
 
-    def bands(self, tiles: Tiling, *, sums_per_expert: bool = False) -> Bands:
+    def bands(self, tiles: Tiling) -> Bands:
         """Call once. Unless the bands are plain or interleaved, their height must be a power of two."""
         if self.has_plain_bands or self.crosses_slabs(tiles):
             return tiling.plain_bands(tiles)
-        if self.counts and self.skips_padding:
-            if tiles.interleaved:
-                is_few = math.prod(self.counts.shape) <= groups.FEW_GROUPS and tiles.threads >= tiling.WARP
-                offsets = None if is_few else self._offsets(self.counts)
-                return groups.live_rows(self.counts, offsets, self.slab_rows, self.is_per_expert, tiles)
-            if sums_per_expert and not 0 < self.slab_rows <= tiles.height:
-                offsets = self._offsets(self.counts)
-                return groups.live_group_bands(offsets, self.slab_rows, tiles, self.rows, self.target.busy_blocks)
+        if self.counts and self.skips_padding and tiles.interleaved:
+            is_few = math.prod(self.counts.shape) <= groups.FEW_GROUPS and tiles.threads >= tiling.WARP
+            offsets = None if is_few else self._offsets(self.counts)
+            return groups.live_rows(self.counts, offsets, self.slab_rows, self.is_per_expert, tiles)
         if "group_sizes" not in self.given:
             *slabs, slab_rows, _ = self.given["x"].shape
             return groups.slab_bands(self.counts, math.prod(slabs), slab_rows, tiles.height)

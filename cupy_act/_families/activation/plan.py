@@ -16,11 +16,8 @@ from .parameters import Parameter
 # Threads on a multiprocessor:
 LIVE_RESIDENT = 1280  # in a forward pass over the live rows
 SHORT_ROWS_SUMMING_RESIDENT = 512  # in a backward pass that sums short rows down their columns
-ONE_WAVE_RESIDENT = 2048  # in a forward pass whose blocks may then all run at once
-ONE_WAVE_BLOCK_THREADS = tiling.SMALL_BLOCK_THREADS
 # Waves of blocks that share the live rows. More even out slow multiprocessors, but each costs an empty call 0.5 us.
-LIVE_WAVES = 16
-ONE_WAVE_HOLD, ONE_WAVE_VECTORS = 1536, 1
+LIVE_FORWARD_WAVES, LIVE_BACKWARD_WAVES = 16, 32
 
 
 class _Sums(NamedTuple):
@@ -55,7 +52,7 @@ def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target
         resident = operands.window_resident_threads(tiles)
     elif operands.skips_padding:
         resident = live_resident_threads(operands, operands.columns())
-        tiles = operands.over_live_rows(tiling.independent(operands.columns()), resident, LIVE_WAVES)
+        tiles = operands.over_live_rows(tiling.independent(operands.columns()), resident, LIVE_FORWARD_WAVES)
     else:
         tiles, resident = _forward_tiling(operands, _turns(operands, kept))
         tiles = operands.prefetching(tiles)
@@ -81,12 +78,9 @@ def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
     elif columns.is_scattered and columns.threads >= 4 * tiling.WARP:
         columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
     is_small = rows * columns.threads < tiling.SMALL_BLOCK_THREADS * target.busy_blocks  # so spread it widely
-    block_threads = (
-        tiling.SMALL_BLOCK_THREADS if turns > 1 or columns.is_scattered or is_small else tiling.BLOCK_THREADS
-    )
-    is_light = block_threads == tiling.BLOCK_THREADS and not (operands.biases or operands.parameters)
-    if is_light and rows * columns.threads < 2 * ONE_WAVE_RESIDENT * target.processors:  # `rows` may be twice too many
-        block_threads, resident, columns = ONE_WAVE_BLOCK_THREADS, ONE_WAVE_HOLD, operands.columns(ONE_WAVE_VECTORS)
+    is_brief = columns.threads >= tiling.BLOCK_THREADS and rows * columns.threads < 4096 * target.processors  # a wave
+    has_small_blocks = turns > 1 or columns.is_scattered or is_small or is_brief
+    block_threads = tiling.SMALL_BLOCK_THREADS if has_small_blocks else tiling.BLOCK_THREADS
     return tiling.with_turns(tiling.independent(columns, block_threads), turns, rows, target), resident
 
 
@@ -97,7 +91,7 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
     operands = Operands(formula, {**views, **codes}, kept, target)
     sums = _Sums.of(operands)
     tiles, resident = _backward_tiling(operands, sums, kept)
-    bands = operands.bands(tiles, sums_per_expert=sums.per_expert and not sums.shared)
+    bands = operands.bands(tiles)
 
     dx = [operands.views.get(name) for name in ("dx", "dup")]
     dbias = [_bias_sums(operands, name, bands) for name in ("dbias", "dup_bias")]
@@ -153,7 +147,7 @@ def _backward_tiling(operands: Operands, sums: _Sums, kept: frozenset[str]) -> t
 
     if operands.skips_padding and not sums.per_expert:
         resident = _resident_threads(formula, columns, sums, loops=True)
-        return operands.over_live_rows(tiles, resident, 1 if sums.down else LIVE_WAVES), resident
+        return operands.over_live_rows(tiles, resident, 1 if sums.down else LIVE_BACKWARD_WAVES), resident
     if sums.down:
         tiles = _in_summing_bands(operands, tiles, sums)
     else:

@@ -42,6 +42,8 @@ def _patches(view: View | None, channels: int, run: int, is_in_phase: bool) -> F
 def along_time(call: Operands) -> Launch:
     if any(view.strides[2] == view.itemsize for view in call.like_x):
         choices = tuning.MIXED_BACKWARD if call.is_backward else tuning.MIXED_FORWARD
+    elif call.is_backward and not (call.is_packed or call.tokens % 8):
+        choices = tuning.WHOLE_RUNS_BACKWARD
     else:
         choices = tuning.TIME_BACKWARD if call.is_backward else tuning.TIME_FORWARD
     channels, lanes, warps, threads, batch, length, resident = choices

@@ -23,6 +23,7 @@ ALONG_TIME_FROM = 16  # tokens
 # of a block, the runs that a thread has in flight, the tokens of a piece, and the threads resident on a multiprocessor.
 TIME_FORWARD = (1, 32, 1, 128, 2, 512, 1536)  # all arrays have time adjacent
 TIME_BACKWARD = (1, 32, 1, 128, 2, 4096, 768)
+WHOLE_RUNS_BACKWARD = (1, 32, 1, 128, 4, 4096, 512)  # the same, where no sequence ends inside a run
 MIXED_FORWARD = (4, 4, 4, 256, 1, 512, 768)  # some have the channels adjacent
 MIXED_BACKWARD = (2, 4, 2, 128, 1, 512, 640)
 

@@ -16,19 +16,16 @@ NARROW_VECTORS = 64  # a row of up to this many 16-byte vectors has a thread for
 
 # Wider rows. A thread takes more vectors, up to MOST_VECTORS, so that a row has no more threads than this.
 FORWARD_THREADS = 256
-BACKWARD_THREADS = 512  # also those of a block that sums columns, which takes several rows at a time if they fit
+BACKWARD_THREADS = 512
+SUMMING_THREADS = 256  # with sums down the columns; such a block takes several rows at a time if they fit
 LEAST_VECTORS, MOST_VECTORS = 2, 4
 SPARE_REGISTERS = 16  # that a thread needs beside the values it holds, for each of: addresses, a dy, a gate
 PREFETCH_BELOW_BLOCKS = 3  # on a multiprocessor. So few leave memory idle at their barriers, unless they prefetch
-SUMMING_WAVES = 1  # more even out the multiprocessors' pace, but leave more partial sums
-SUMMING_LOADS_AHEAD = True  # the next row goes to registers, if that costs no block its place
-SUMMING_PREFETCHES = True  # the L2 cache fetches the first row that is not on its way to registers
 
 # Transposed rows, in slices of a warp's width.
 SLICED_THREADS = 512  # of a block, which takes more rows if they fit; half as many going backward
 FEW_SLICES = 16  # beyond that, each thread takes MOST_VECTORS
 MOST_SLICES = 32
-SLICES_PREFETCH = True
 
 SWEEP_TURNS = 4  # that a block of the first of two passes takes along its row, at the least
 
@@ -95,10 +92,10 @@ class Norms:
         threads = self.rows.groups * (tiles_per_group or tiles.tiles) * tiles.across
         return tiles._replace(columns=tiles.columns._replace(threads=threads))
 
-    def _held(self, columns: Columns, rows_held: int = 1) -> int:
+    def _held(self, columns: Columns) -> int:
         """A thread's registers for its inputs and sums. Even the shortest load takes a whole one."""
         total = columns.per_thread * ITEMSIZE[self.rows.math] // 4 * self.sums_columns
-        for view in self.rows.reads * rows_held + ([self.weight] if self.weight else []):
+        for view in self.rows.reads + ([self.weight] if self.weight else []):
             access = fields.widest_access(view, columns.chunk)
             total += columns.per_thread // access * ceil_div(access * view.itemsize, 4)
         return total
@@ -132,7 +129,7 @@ class Norms:
         per_processor = max(_blocks_that_fit(threads, held + self.spare), 1)
         bands = self._bands_at_once(height, per_processor, warps_down) if self.sums_columns else 0
         row_bytes = rows.groups * rows.width * sum(view.itemsize for view in rows.reads)
-        ahead = rows.target.prefetch_bytes // (row_bytes * height) * height if SLICES_PREFETCH else 0
+        ahead = rows.target.prefetch_bytes // (row_bytes * height) * height
         if ahead and bands:
             ahead = bands * height  # the block's own next rows
         tiles = self._side_by_side(tiles._replace(down=threads // tiles.across, height=height, ahead=ahead), 1)
@@ -147,25 +144,25 @@ class Norms:
     def _wide(self) -> Blocks | None:
         """For rows that take several vectors from each thread. None if a block cannot hold a row."""
         rows, vectors = self.rows, self.rows.columns().threads
-        per_thread = ceil_div(vectors, BACKWARD_THREADS if self.is_backward else FORWARD_THREADS)
+        threads = SUMMING_THREADS if self.sums_columns else BACKWARD_THREADS if self.is_backward else FORWARD_THREADS
+        per_thread = ceil_div(vectors, threads)
         columns = rows.columns(min(max(per_thread, LEAST_VECTORS), MOST_VECTORS))
         across, held = round_up(columns.threads, WARP), self._held(columns)
         if across > MAX_THREADS or not _blocks_that_fit(across, held + SPARE_REGISTERS):
             return None
 
-        down = tiling.rows_down(across, BACKWARD_THREADS if self.sums_columns else tiling.SMALL_BLOCK_THREADS)
+        down = tiling.rows_down(across, threads if self.sums_columns else tiling.SMALL_BLOCK_THREADS)
         while down > 1 and down * across * columns.per_thread * ITEMSIZE[rows.math] > _SHARED_BYTES:
             down //= 2  # the rows' sums of columns meet in shared memory
         tiles = self._side_by_side(Tiling(columns, across, down, down, WARP))
         per_processor = max(_blocks_that_fit(tiles.threads, held + self.spare), 1)
-        has_room = _blocks_that_fit(tiles.threads, self._held(columns, 2) + self.spare) >= per_processor
         if self.sums_columns:
             tiles = self._in_one_span(tiles, per_processor)
         elif per_processor < PREFETCH_BELOW_BLOCKS:
             tiles = rows.prefetching_always(tiles)
         else:
             tiles = rows.prefetching(tiles)
-        holds_one_row = tiles.height > down and not (SUMMING_LOADS_AHEAD and has_room)
+        holds_one_row = tiles.height > down  # loading the next one early, to registers or the cache, is slower
         return Blocks(tiles, per_processor=per_processor, recomputes=columns.chunks > 1, holds_one_row=holds_one_row)
 
     def _bands_at_once(self, rows_at_a_time: int, per_processor: int, partials_each: int = 1) -> int:
@@ -173,12 +170,11 @@ class Norms:
         rows, target = self.rows, self.rows.target
         at_once = target.summing_blocks // 2 * per_processor  # `summing_blocks` counts two to a multiprocessor
         affordable = target.partial_sum_bytes // (self.band_bytes * partials_each)
-        most = max(min(at_once * SUMMING_WAVES // rows.groups, affordable), 1)
+        most = max(min(at_once // rows.groups, affordable), 1)
         steps = max(ceil_div(rows.rows, rows_at_a_time), 1)
         return ceil_div(steps, ceil_div(steps, most))
 
     def _in_one_span(self, tiles: Tiling, per_processor: int) -> Tiling:
         bands = self._bands_at_once(tiles.down, per_processor)
         turns = max(ceil_div(self.rows.rows, bands * tiles.down), 1)
-        ahead = bands * tiles.down if SUMMING_PREFETCHES and self.rows.target.prefetch_bytes and turns > 1 else 0
-        return tiles._replace(height=turns * tiles.down, interleaved=bands, ahead=ahead)
+        return tiles._replace(height=turns * tiles.down, interleaved=bands)

@@ -19,9 +19,9 @@ LEAST_WIDTH_IN_PIECES = 16385
 # Blocks of 128 columns over the live rows. More columns for a thread thin out the cost of finding each row.
 LIVE_BLOCK_COLUMNS, LIVE_BLOCK_RESIDENT = 16, 768
 LIVE_ROW_RESIDENT = 512  # with a scale for each live row
-LIVE_BLOCK_WAVES = 1
 WIDE_ROW_WAVES = 6  # over wide live rows: one to three times as many blocks as planned for may fit, all in whole waves
 _FEW_ROWS = 256  # below this, a block has a multiprocessor to itself, and so takes many threads
+_FEW_HUGE_ROWS, _HUGE_ROW_VECTORS = 64, 16384  # so few rows that are so wide are each shared by many blocks
 _MOST_HELD_VECTORS = 8 * 512  # of a row, in a block's registers
 _MOST_HELD_TWICE = 16 << 10  # bytes of gates that a block has registers for while it loads its next rows too
 
@@ -36,7 +36,7 @@ def quantize(
     if scaling.block == "tensor":
         return _tensor_plan(operands, scaling, quant_scale, views)
 
-    name, pieces = "quantize_rows", 1
+    name, pieces, amaxes = "quantize_rows", 1, None
     if isinstance(scaling.block, int):
         # Swizzled scales have a filler, unless they are whole tiles. Every row takes part in zeroing it.
         name, has_filler = (
@@ -45,32 +45,40 @@ def quantize(
         )
         follows_live_rows = operands.skips_padding and "scale" in kept and not has_filler
         tiles, resident = _block_tiling(operands, scaling.block, follows_live_rows)
+    elif 0 < operands.rough_rows < _FEW_HUGE_ROWS and operands.columns().threads >= _HUGE_ROW_VECTORS:
+        tiles, resident = _shared_row_tiling(operands), 1024
+        amaxes = operands.workspace.take((operands.rows, tiles.tiles), "int32")
     elif _is_read_in_pieces(operands):
         pieces, tiles, resident = _piece_tiling(operands)
     else:
         tiles, resident = _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
-    if name == "quantize_rows" and operands.skips_padding:
+    if name == "quantize_rows" and operands.skips_padding and not amaxes:
         tiles, resident = _over_live_rows(operands, tiles, resident, sweeps)
-    elif name == "quantize_rows" and not (sweeps or tiles.ahead):
+    elif name == "quantize_rows" and not (sweeps or amaxes or tiles.ahead):
         tiles = operands.prefetching(tiles)
     members = {
         "data": fields.matrix(operands.views["data"], tiles.columns.chunk),
         "scales": _scales(scaling, operands.views.get("scale", views["scale"]), operands.width),
         "amax_floor": fields.real(scaling.amax_floor, "float32"),
+        "amaxes": fields.values(amaxes),
     }
     keeps = {"keep_data": "data" in kept, "keep_scale": "scale" in kept}
-    launch = operands.launch(
-        name,
-        tiles,
-        operands.bands(tiles),
-        members,
-        {"pow2": scaling.pow2, "sweeps": sweeps, "pieces": pieces, **keeps},
-        types={"Code": C_TYPES[scaling.code]},
-        shared_bytes=4 * tiling.WARP * (name == "quantize_rows"),
-        resident=resident,
-    )
-    return operands.plan(launch, stretches=scaling.scale_layout == "row_major")
+    bands = operands.bands(tiles)
+    launches = [
+        operands.launch(
+            name,
+            tiles,
+            bands,
+            members,
+            {"pow2": scaling.pow2, "sweeps": sweeps, "pieces": pieces, "finds_amax": finds_amax, **keeps},
+            types={"Code": C_TYPES[scaling.code]},
+            shared_bytes=4 * tiling.WARP * (name == "quantize_rows"),
+            resident=resident,
+        )
+        for finds_amax in ((True, False) if amaxes else (False,))
+    ]
+    return operands.plan(*launches, stretches=scaling.scale_layout == "row_major" and not amaxes)
 
 
 def _block_columns(operands: Operands, block: int, per_thread: int) -> Columns:
@@ -90,9 +98,14 @@ def _block_tiling(operands: Operands, block: int, follows_live_rows: bool) -> tu
     resident = live_resident_threads(operands, columns)
     if block == 128 and columns.per_thread == columns.chunk and not (operands.biases or operands.parameters):
         columns, resident = _block_columns(operands, block, LIVE_BLOCK_COLUMNS), LIVE_BLOCK_RESIDENT
-    return operands.over_live_rows(
-        tiling.reducing_rows(columns, tiling.BLOCK_THREADS), resident, LIVE_BLOCK_WAVES
-    ), resident
+    return operands.over_live_rows(tiling.reducing_rows(columns, tiling.BLOCK_THREADS), resident), resident
+
+
+def _shared_row_tiling(operands: Operands) -> Tiling:
+    """Each block of a row takes several turns along it, and all rows together fill the card."""
+    columns, across = operands.columns(2), tiling.BLOCK_THREADS
+    blocks = min(ceil_div(columns.threads, 2 * across), ceil_div(operands.target.busy_blocks, operands.rows))
+    return Tiling(columns._replace(threads=blocks * across), across, 1, 1, tiling.WARP)
 
 
 def _is_read_in_pieces(operands: Operands) -> bool:

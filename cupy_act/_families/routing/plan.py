@@ -78,6 +78,8 @@ def _traversal(name: str, views: Views, by_token: str, by_row: str, target: Targ
     # Each token also looks at as many rows as it has choices, to zero those that nothing fills.
     grid_rows = max(units, ceil_div(rows, max(choices, 1))) if spreads else units
     in_flight = max(min(choices, _CHOICES_IN_FLIGHT // columns.chunks // (1 + (takes_products or "bias" in views))), 1)
+    if not spreads and views.keys().isdisjoint(("probs", "bias")) and tokens >= target.busy_blocks:
+        in_flight = min(in_flight, 2)  # a plain sum then needs so few registers that more threads make up for it
     math_type = math_dtype(views["x"].dtype)
     last_dealt = (grid_rows + tiling.MAX_THREADS) * choices  # threads past the last token compute a row number too
     index_type = tiling.index_type(target, 2 * rows, 2 * units, 2 * width, last_dealt)
