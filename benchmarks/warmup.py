@@ -12,7 +12,7 @@ import torch
 from .bench import Bench
 from .harness import OURS, Case, Contender
 
-WORKER_BYTES = 4 << 30
+WORKER_BYTES = 14 << 30  # enough for a whole layer
 SECONDS_WORTH_A_WORKER = 1
 
 

@@ -1,6 +1,7 @@
 """Whole layers with Hugging Face's own weights: the experts of two models in training and decoding, and a dense MLP."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -80,6 +81,7 @@ class Layer:
         return partial(peers.compiled(forward, self.bench.smoke) if is_compiled else forward, self.module)
 
     def liger(self) -> Callable[..., torch.Tensor]:
+        os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # which would compile for many minutes
         source = peers.load("liger_kernel.transformers.swiglu")
         self.module.hidden_dim = self.dy.shape[1]
         return partial((source.LigerSwiGLUMLP if self.model == "llama" else source.LigerExperts).forward, self.module)

@@ -91,6 +91,13 @@ def test_values(backend, case):
 
 
 @pytest.mark.kernel_path
+def test_sums_where_x_is_one_row_for_all(backend):
+    arrays = inputs(SUBJECTS["identity"], (150, 584), BF16, scale=F32)
+    arrays |= {"x": np.broadcast_to(arrays["x"][0], (150, 584)), "group_sizes": np.array([70, 0, 71])}
+    checks.check_backward(backend, SUBJECTS["identity"], arrays | {"bias": normal((3, 584))}, wrt=("bias", "row_scale"))
+
+
+@pytest.mark.kernel_path
 def test_a_parameter_per_expert_beside_a_shared_one(backend):
     snake = SUBJECTS["snake"]
     arrays = inputs(snake, (3, 50, 16)) | {"alpha": parameter((3, 16)), "beta": parameter(1)}
