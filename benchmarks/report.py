@@ -22,6 +22,7 @@ PACKAGES = (
     "megatron-core",
     "fla-core",
     "jax",
+    "transformers",
 )
 SAVE_SECONDS = 1
 
