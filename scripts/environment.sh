@@ -3,6 +3,9 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
+# Most installed modules are never imported, so pip compiles none, and Python must keep the bytecode of the others.
+unset PYTHONDONTWRITEBYTECODE
+
 fail() {
     echo "error: $*" >&2
     exit 1
@@ -28,7 +31,7 @@ pip_install() {
     stamp=.venv/.installed-$({ echo "$PWD" "$@" && cat setup.cfg pyproject.toml; } | cksum | cut -d' ' -f1)
     [[ -e $stamp ]] && return
     echo "Installing into .venv: $*" >&2
-    .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"
+    .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile "$@"
     touch "$stamp"
 }
 
