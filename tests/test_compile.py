@@ -57,6 +57,7 @@ def fp8_others():
 
 @pytest.mark.parametrize("architecture", [75, 89, 90, 120])
 @pytest.mark.parametrize("calls", [fp8_main_job, fp8_others])
+@pytest.mark.thorough(cover=True)
 def test_fp8_compiles_without_a_warning(calls, architecture):
     test_compiles_without_a_warning(calls, architecture)
 
@@ -112,6 +113,7 @@ def test_layouts_compile_to_whole_vectors_without_local_memory_or_atomics(calls)
 
 
 @pytest.mark.parametrize(("architecture", "target"), [(75, Target()), (120, Target(narrow_index_limit=1))])
+@pytest.mark.thorough(unless={"architecture": [120]})
 def test_other_layouts_compile_without_a_warning(architecture, target):
     for kernel in kernels_of(other_layouts, target):
         assert not compile_for(kernel, architecture)[1]
@@ -143,6 +145,7 @@ def deltanet_others():
 @pytest.mark.parametrize(
     ("calls", "architecture"), [(deltanet_main_job, 75), (deltanet_main_job, 120), (deltanet_others, 90)]
 )
+@pytest.mark.thorough(unless={"architecture": [90]})
 def test_deltanet_compiles_without_a_warning(calls, architecture):
     test_compiles_without_a_warning(calls, architecture)
 
@@ -157,6 +160,7 @@ def norms_of_every_layout():
 
 
 @pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.thorough(unless={"architecture": [75]})
 def test_wide_grouped_and_transposed_norms_compile_without_a_warning(architecture):
     test_compiles_without_a_warning(norms_of_every_layout, architecture)
 
@@ -189,6 +193,7 @@ def conv_serving_others():
 
 
 @pytest.mark.parametrize(("calls", "architecture"), [(conv_serving_main_job, 75), (conv_serving_others, 90)])
+@pytest.mark.thorough(unless={"architecture": [90]})
 def test_conv_for_serving_compiles_without_a_warning(calls, architecture):
     test_compiles_without_a_warning(calls, architecture)
 
@@ -212,6 +217,7 @@ def routing_others():
 
 @pytest.mark.parametrize("architecture", [75, 120])
 @pytest.mark.parametrize("calls", [routing_main_job, routing_others])
+@pytest.mark.thorough(cover=True)
 def test_routing_compiles_without_a_warning(calls, architecture):
     test_compiles_without_a_warning(calls, architecture)
 
@@ -258,6 +264,7 @@ def learning_others():
 
 
 @pytest.mark.parametrize(("calls", "architecture"), [(learning_main_job, 75), (learning_others, 90)])
+@pytest.mark.thorough(unless={"architecture": [90]})
 def test_parameters_and_two_inputs_compile_without_a_warning(calls, architecture):
     test_compiles_without_a_warning(calls, architecture)
 
@@ -272,6 +279,7 @@ def test_gradients_of_parameters_need_no_division_atomics_or_local_memory():
 
 @pytest.mark.parametrize("architecture", [75, 80, 90, 120])
 @pytest.mark.parametrize("calls", [main_job, awkward_layouts, every_function, defined_functions])
+@pytest.mark.thorough(cover=True)
 def test_compiles_without_a_warning(calls, architecture):
     for kernel in kernels_of(calls):
         cubin, log = compile_for(kernel, architecture)

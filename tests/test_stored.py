@@ -168,6 +168,7 @@ def test_call_texts(name):
 
 
 @pytest.mark.parametrize("imports", ["import torch, cupy_act", "import cupy_act.nn, torch"])
+@pytest.mark.thorough(unless={"imports": ["import cupy_act.nn, torch"]})
 def test_exported_program_in_a_new_process(imports):
     """It returns swiglu(x, limit=10), its Grads under dy = 1 and its Quantized, for any number of rows."""
     code = f"""

@@ -57,6 +57,7 @@ def assert_accurate(got, a, function, is_slope, cancels=False):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=describe)
 @pytest.mark.parametrize("name", ALONE)
+@pytest.mark.thorough(cover=True)
 def test_bounds(backend, name, dtype):
     a = sweep(dtype)
     value, slope = value_and_slope(backend, SUBJECTS[name], a)
@@ -78,6 +79,7 @@ def test_bounds(backend, name, dtype):
     ],
     ids=describe,
 )
+@pytest.mark.thorough(cover=True)
 def test_bounds_with_other_parameters(backend, name, options, as_arrays):
     subject, a = SUBJECTS[name], sweep(F32)
     a = np.where((np.abs(a) > 1e-30) & (np.abs(a) < 1e18), a, 1)

@@ -107,6 +107,7 @@ def test_sums_of_several_partials(backend, shape):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["x", "dy", "bias", "row_scale", "row_mask"])
+@pytest.mark.thorough(cover=True)
 def test_one_strided_argument(backend, name, layout):
     arrays = full((6, 16), mask=np.int32)
     check(backend, SWIGLU, arrays | {name: LAYOUTS[layout](arrays[name])})
@@ -171,6 +172,7 @@ def test_rank_0(backend, dtype):
 
 @pytest.mark.parametrize("shape", [(0, 8), (2, 0, 8), (4, 0), (0, 0), (0,)], ids=describe)
 @pytest.mark.parametrize("name", ["silu", "swiglu"])
+@pytest.mark.thorough(cover=True)
 def test_no_tokens(backend, name, shape):
     subject = SUBJECTS[name]
     backend.poison_pool()

@@ -117,6 +117,7 @@ def test_importing_needs_no_framework_and_traces_no_formula():
 @pytest.mark.parametrize("options", [{}, UNUSUAL], ids=["defaults", "options"])
 @pytest.mark.parametrize("name", ["numpy", "jax"])
 @pytest.mark.parametrize("function", FORWARD, ids=label)
+@pytest.mark.thorough(cover=True)
 def test_forward(function, name, options):
     backend = BACKENDS[name]()
     arrays, expected = case(function, options)
@@ -133,6 +134,7 @@ def test_forward_on_cupy():
 
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
 @pytest.mark.parametrize("function", FORWARD, ids=label)
+@pytest.mark.thorough(cover=True)
 def test_autograd(function, wrap):
     arrays, expected = case(function, UNUSUAL)
     results = through_autograd(function, arrays, UNUSUAL, wrap)
@@ -144,6 +146,7 @@ def test_autograd(function, wrap):
 @pytest.mark.parametrize("options", [{}, UNUSUAL], ids=["defaults", "options"])
 @pytest.mark.parametrize("name", ["numpy", "jax", "torch-cpu"])
 @pytest.mark.parametrize("function", BACKWARD, ids=label)
+@pytest.mark.thorough(cover=True)
 def test_backward(function, name, options):
     backend, backward = BACKENDS[name](), BACKWARD[function]
     arrays, expected = case(function, options)
@@ -225,6 +228,7 @@ def test_a_compiled_fp8_store_gives_the_gradients_of_the_rounded_input():
     ("name", "format"), [("numpy", ca.MXFP8()), ("jax", ca.FP8("e5m2", "row")), ("torch-cpu", ca.FP8(block=32))]
 )
 @pytest.mark.parametrize("function", BACKWARD, ids=label)
+@pytest.mark.thorough(cover=True)
 def test_a_quantizer_is_a_format(function, name, format):
     backend = BACKENDS[name]()
     arrays, _ = case(function, UNUSUAL)

@@ -178,6 +178,7 @@ def random_formula(seed):
 
 @pytest.mark.parametrize("batch", range(1, 5))
 @pytest.mark.parametrize("backend", ["numpy", "emulated"], indirect=True)  # NVRTC takes seconds for a batch
+@pytest.mark.thorough(unless={"batch": [1]})
 def test_more_random_formulas(backend, batch):
     test_random_formulas(backend, batch)
 

@@ -29,6 +29,8 @@ from tests.support.backends import Jax
 from tests.support.cases import STAR_RELU, normal
 from tests.support.compare import assert_same_bits
 from tests.support.processes import finish, start
+from tests.support.sampling import sample
+from tests.support.thrift import quick_xla_flags
 
 JAX = Jax()
 bridge = pytest.mark.bridge
@@ -75,6 +77,7 @@ def test_grads_are_a_pytree():
 
 @named(conv, packed, l2, rms, grouped, decay)
 @pytest.mark.parametrize("mapped", [pytest.param("x", marks=bridge), "all"])
+@pytest.mark.thorough(cover=True)
 def test_vmap_of_grad(make, mapped):
     first = make()
     names = ["x", "dy"] if mapped == "x" else [*first.differentiable, "dy"]
@@ -155,8 +158,8 @@ def check_a_sharded_pool():
 
 
 def on_four_devices():
-    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
-        for case, specs, stays in sharded_cases():
+    for turn, kind in enumerate([jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit]):
+        for case, specs, stays in sample(sharded_cases(), 2, turn):
 
             def step(given, op=case.op, keywords=case.keywords):
                 y = jax.eval_shape(lambda: op(**{name: a for name, a in given.items() if name != "dy"}))
@@ -179,4 +182,7 @@ def on_four_devices():
 def test_sharding_changes_no_result():
     # JAX fixes its devices when it starts. Its CPU collectives can deadlock with no more threads than devices.
     source = f"from {__name__} import on_four_devices; on_four_devices()"
-    assert finish(start(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4, PJRT_NPROC=16)) == "4"
+    assert (
+        finish(start(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4, PJRT_NPROC=16, XLA_FLAGS=quick_xla_flags()))
+        == "4"
+    )

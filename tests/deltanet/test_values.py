@@ -24,6 +24,7 @@ def test_bfloat16(backend, make):
 
 @on_each_op
 @pytest.mark.parametrize("dtype", [F16, F32, F64], ids=str)
+@pytest.mark.thorough(cover=True)
 def test_other_dtypes(backend, make, dtype):
     make(dtype=dtype).check_backward(backend)
 
@@ -51,6 +52,7 @@ def test_mixed_dtypes(backend, make, dtypes):
 @pytest.mark.parametrize(
     "width", [1, pytest.param(37, marks=pytest.mark.kernel_path), 96, 128, 256, 3420, 20000], ids=str
 )
+@pytest.mark.thorough(cover=True)
 def test_widths(backend, make, width):
     make((1, 11 if width > 256 else 67, width)).check_backward(backend)
 
@@ -120,6 +122,7 @@ def test_no_gradient_but_the_output(backend, make):
 
 @on_each_op
 @pytest.mark.parametrize("shape", [(0, 5, 64), (2, 0, 64), (2, 5, 0)], ids=describe)
+@pytest.mark.thorough(cover=True)
 def test_empty_axes(backend, make, shape):
     backend.poison_pool()
     make(shape).check_backward(backend)
@@ -128,6 +131,7 @@ def test_empty_axes(backend, make, shape):
 
 @on_each_op
 @pytest.mark.parametrize("shape", [(0, 5, 64), (2, 0, 64), (2, 5, 0)], ids=describe)
+@pytest.mark.thorough(cover=True)
 def test_empty_axes_in_other_frameworks(framework, make, shape):
     make(shape).check(framework)
 

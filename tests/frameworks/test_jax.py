@@ -129,6 +129,7 @@ def batch_of(arrays, names):
         ("one_slab", ("x",)),
     ],
 )
+@pytest.mark.thorough(one_in=2)
 def test_vmap_of_grad(case, names):
     examples, stacked, axes = batch_of(CASES[case], names)
     results = jax.jit(jax.vmap(lambda arrays: y_and_gradients(ca.swiglu, arrays), axes))(stacked)
@@ -342,6 +343,7 @@ def test_command_buffers_replay_with_new_buffers_and_values(monkeypatch):
 
 
 @pytest.mark.parametrize("made", ["ca.Grads(x=1.0, y=2.0)", "ca.Quantized(1.0, 2.0, format=ca.FP8())"])
+@pytest.mark.thorough(one_in=2)
 def test_containers_are_pytrees_before_any_call(made):
     code = f"""
         import sys

@@ -135,11 +135,13 @@ def gradient_of_penalty(loss):
 
 
 @pytest.mark.parametrize("case", ["clamped", "conv", "gated_rms_norm", "decay_gate"])
+@pytest.mark.thorough(unless={"case": ["decay_gate"]})
 def test_finite_differences_of_every_family(case):
     check_grads(jax.jit(lambda arrays: CASES[case][0](**arrays)), (arrays_of(case),), order=2, modes=("fwd", "rev"))
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thorough(one_in=2)
 def test_both_modes_with_nan_in_the_padding(case):
     def derivatives(op, arrays, tangents):
         return jax.jvp(lambda arrays: op(**arrays), (arrays,), (tangents,)), gradient_of_penalty(loss_of(op))(arrays)

@@ -23,6 +23,8 @@ from tests.frameworks.test_jax_handler import lowered_as_for_a_gpu
 from tests.support.cases import F32, SWIGLU, normal
 from tests.support.compare import assert_same_bits
 from tests.support.processes import finish, start
+from tests.support.sampling import sample
+from tests.support.thrift import quick_xla_flags
 
 ALLOWED = [jax.export.DisabledSafetyCheck.custom_call(name) for name in ("cupy_act", "cupy_act_sharded")]
 STAR = ca.define("star", lambda x: x * x + x)
@@ -81,6 +83,8 @@ STEPS = {
     "swizzled": (quantized(ca.MXFP8(scale_layout="swizzled")), lambda t, w: [(t, w)]),
 }
 
+ONE_PER_FAMILY = ["groups", "conv", "gated_rms_norm", "decay_gate", "blocks"]
+
 
 def arrays_for(case, rows, width=16):
     return [jnp.asarray(normal(shape, seed=seed)) for seed, shape in enumerate(STEPS[case][1](rows, width))]
@@ -109,6 +113,7 @@ def test_symbolic_rows_export_for_cuda(case):
 
 
 @pytest.mark.parametrize("case", STEPS)
+@pytest.mark.thorough(unless={"case": ONE_PER_FAMILY})
 def test_symbolic_rows_run_on_the_cpu(case):
     with jax.default_device(jax.devices("cpu")[0]):
         check_any_rows(case, exported_for_any_rows(case, "cpu"), [90])
@@ -131,6 +136,7 @@ def test_symbolic_rows_run_on_a_gpu(case):
 
 
 @pytest.mark.parametrize("case", STEPS)
+@pytest.mark.thorough(unless={"case": ONE_PER_FAMILY})
 def test_no_plan_outgrows_the_workspace_of_symbolic_sizes(case, monkeypatch):
     calls, call_sharded = [], batching.call_sharded
 
@@ -155,6 +161,7 @@ def test_no_plan_outgrows_the_workspace_of_symbolic_sizes(case, monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 3, 64])
 @pytest.mark.parametrize("experts", [None, "groups", "slabs"])
+@pytest.mark.thorough(cover=True)
 def test_nor_with_the_gradients_of_parameters(count, experts):
     op = ca.define("many", lambda x, **given: x * sum(given.values()), **{f"p{i}": 1 for i in range(count)})
     family = family_of(op._plain_call)
@@ -222,6 +229,7 @@ def on_cpus(count, call, before="", **environment):
     """Several CPUs stand in for several GPUs, so they get the placeholder."""
     # XLA's CPU collectives can deadlock when it has no more threads than devices.
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": count, "PJRT_NPROC": 16}
+    environment["XLA_FLAGS"] = quick_xla_flags()
     source = f"""
         from {__name__} import *
         from tests.frameworks.test_jax_handler import partitioned_as_for_a_gpu
@@ -239,6 +247,7 @@ def check_one_entry(folder, run):
 
 
 @pytest.mark.parametrize(("devices", "kind"), [(1, "Auto"), (2, "Auto"), (2, "Explicit")])
+@pytest.mark.thorough(unless={"devices": [2], "kind": ["Auto"]})
 def test_two_processes_share_one_cache_entry(tmp_path, devices, kind):
     call = f"run_a_cached_step({str(tmp_path)!r}, {kind!r})"
     check_one_entry(tmp_path, lambda **environment: on_cpus(devices, call, **environment))
@@ -256,7 +265,7 @@ def collectives_of(function, *arguments):
 
 
 def export_sharded_steps():
-    for case, kind in itertools.product(STEPS, ("Auto", "Explicit")):
+    for case, kind in sample(itertools.product(STEPS, ("Auto", "Explicit")), 7):
         step, arrays = jax.jit(STEPS[case][0]), placed(case, mesh_of(kind))
         exported = jax.export.export(step, platforms=["cpu", "cuda"], disabled_checks=ALLOWED)(*arrays)
         with jax.set_mesh(mesh_of(kind)):
@@ -289,7 +298,8 @@ def keep_tiles_local(*shapes):
     step = with_gradients(lambda x, up, bias: ca.swiglu(x, up, bias=bias))
     arrays = [normal(shape, seed=seed) for seed, shape in enumerate([(12, 24), (12, 24), (24,)])]
     y, (dx, dup, dbias) = jax.jit(step)(*arrays)
-    for shape, (rows, columns) in itertools.product(shapes, ["ab", "ba", ("b", None), (("b", "a"), None), (None, "a")]):
+    splits = ["ab", "ba", ("b", None), (("b", "a"), None), (None, "a")]
+    for shape, (rows, columns) in sample(itertools.product(shapes, splits), 3):
         mesh = jax.make_mesh(shape, ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
         specs = [jax.P(rows, columns), jax.P(rows, columns), jax.P(columns)]
         given = jax.device_put(arrays, [jax.NamedSharding(mesh, spec) for spec in specs])
@@ -310,6 +320,7 @@ def test_shards_stay_local_on_meshes_of_any_shape(shardy):
 @pytest.mark.parametrize(
     "change", ["del xla_bridge.register_plugin_callbacks", "mlir.build_mlir_module_helper = lambda: None"]
 )
+@pytest.mark.thorough(unless={"change": ["del xla_bridge.register_plugin_callbacks"]})
 def test_shards_stay_local_when_a_private_name_has_changed(change):
     before = f"""
         from jax._src import xla_bridge

@@ -45,6 +45,7 @@ ENDINGS = {
 
 @pytest.mark.parametrize("environment", [CPU, GPU, ASYNC_GPU])
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.thorough(unless={"ending": ["dropped"]})
 def test_exit_with_steps_pending(ending, environment):
     two_devices = {"JAX_NUM_CPU_DEVICES": 2}
     assert after_twenty_steps(f"{ENDINGS[ending]}\nprint('queued')", environment | two_devices) == "queued"

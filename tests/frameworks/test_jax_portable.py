@@ -59,6 +59,7 @@ def test_the_number_of_experts_may_be_symbolic(on_the_cpu):
 @pytest.mark.parametrize(
     ("name", "dtype"), [*itertools.product(accuracy.ALONE, (F32, F64)), ("gelu", F16), ("gelu", BF16)], ids=describe
 )
+@pytest.mark.thorough(cover=True)
 def test_accuracy(name, dtype):
     with jax.enable_x64(dtype.itemsize == 8):
         accuracy.test_bounds(Jax(), name, dtype)

@@ -19,6 +19,7 @@ from tests.frameworks.test_jax import assert_right, counts, y_and_gradients
 from tests.frameworks.test_jax_handler import partitioned_as_for_a_gpu
 from tests.support.cases import BF16, F32, F64, SWIGLU, inputs, normal
 from tests.support.processes import finish, start
+from tests.support.thrift import quick_xla_flags
 
 pytestmark = pytest.mark.bridge
 
@@ -97,6 +98,7 @@ class OnFourDevices:
             yield
 
     @pytest.mark.parametrize(("kind", "manual"), [(k, None) for k in MESHES] + [("auto", "ab"), ("explicit", "a")])
+    @pytest.mark.thorough(unless={"kind": ["auto"]})
     def test_higher_derivatives(self, kind, manual):
         arrays = inputs(SWIGLU, (8, 12), F64, separate=True, bias=F64, up_bias=F64, scale=F64)
         del arrays["dy"]
@@ -117,6 +119,7 @@ class OnFourDevices:
 
     # JAX's own gradients are gathered where one array axis is split over an Explicit and an Auto axis.
     @pytest.mark.parametrize(("case", "kind"), [(c, k) for c in LOCAL for k in MESHES if (c, k) != ("rows", "mixed")])
+    @pytest.mark.thorough(cover=True)
     def test_shards_stay_where_they_are(self, case, kind):
         arrays, specs = LOCAL[case]
         with jax.set_mesh(mesh := mesh_of(kind)):
@@ -129,6 +132,7 @@ class OnFourDevices:
 
     @pytest.mark.parametrize("kind", ["auto", "explicit", "by_xla"])
     @pytest.mark.parametrize("case", GATHERED)
+    @pytest.mark.thorough(cover=True)
     def test_any_other_sharding_gives_the_same_results(self, case, kind):
         arrays, specs = GATHERED[case]
         with jax.set_mesh(mesh := mesh_of(kind)):
@@ -156,6 +160,7 @@ class OnFourDevices:
     @pytest.mark.parametrize("kind", ["auto", "explicit"])
     @pytest.mark.parametrize("manual", [{"a", "b"}, {"a"}], ids=["all_axes", "one_axis"])
     @pytest.mark.parametrize("check_vma", [True, False])
+    @pytest.mark.thorough(cover=True)
     def test_shard_map(self, kind, manual, check_vma):
         # Without check_vma, JAX itself adds up the shards' gradients, in their own dtype.
         arrays = SEPARATE if check_vma else inputs(SWIGLU, (8, 12), separate=True, bias=F32, up_bias=F32, scale=F32)
@@ -183,6 +188,7 @@ class OnFourDevices:
 
     @pytest.mark.parametrize("kind", ["auto", "explicit"])
     @pytest.mark.parametrize("shared_bias", [True, False])
+    @pytest.mark.thorough(cover=True)
     def test_vmap_over_a_sharded_batch(self, kind, shared_bias):
         arrays = inputs(SWIGLU, (4, 6, 8), bias=F32) | ({} if shared_bias else {"bias": normal((4, 16))})
         specs = along(P("a"), "x", "dy") | {"bias": P() if shared_bias else P("a")}
@@ -222,4 +228,5 @@ else:
                 sys.exit(pytest.main(["-q", "--tb=short", "-p", "no:cacheprovider", {__file__!r}]))
         """
         # XLA's CPU collectives can deadlock when it has no more threads than devices.
-        finish(start(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4, PJRT_NPROC=16, PYTEST_ADDOPTS=""))
+        cpus = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": 4, "PJRT_NPROC": 16, "XLA_FLAGS": quick_xla_flags()}
+        finish(start(source, **cpus, PYTEST_ADDOPTS=""))

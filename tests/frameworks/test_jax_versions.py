@@ -86,6 +86,7 @@ def test_an_xla_that_cannot_take_an_error_gets_no_handler(capsys):
         "del jax.Array, jax.ffi, jax.core, jax.custom_vjp",
     ],
 )
+@pytest.mark.thorough(one_in=3)
 def test_other_frameworks_work_whatever_has_moved_in_jax(change):
     source = f"""
         import jax, numpy as np

@@ -94,6 +94,7 @@ def test_a_row_count_that_depends_on_data(device):
 @on_each_device
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.parametrize("kind", [int, float, "op"])
+@pytest.mark.thorough(cover=True)
 def test_a_changed_limit_is_never_stale(device, kind, dynamic):
     x = torch.full((4, 32), 20.0, device=device)
     by_number = compiled(lambda x, limit: ca.swiglu(x, limit=limit), dynamic=dynamic)
@@ -216,6 +217,7 @@ FIRST_USE = """
 
 @on_each_device
 @pytest.mark.parametrize("imports", ["torch, cupy_act as ca", "cupy_act as ca, torch"])
+@pytest.mark.thorough(unless={"imports": ["cupy_act as ca, torch"]})
 def test_as_the_first_use_in_a_process(device, imports):
     """Eager calls fill caches, which must neither be needed for a trace nor make it stale."""
     assert processes.finish(processes.start(FIRST_USE.format(imports=f"import {imports}"), DEVICE=device)) == "1"
@@ -270,6 +272,7 @@ def test_vmap_of_the_op_itself(device, function):
 
 @on_each_device
 @pytest.mark.parametrize("family", ["swiglu", "conv", "norm", "saved_as_fp8"])
+@pytest.mark.thorough(one_in=2)
 def test_compiled_autograd_of_an_eager_forward(device, family):
     function = {
         "swiglu": lambda x, w, limit: ca.swiglu(x, bias=w[:, 0], limit=limit),
@@ -303,6 +306,7 @@ SIZED_BY_DATA = {
 
 @on_each_device
 @pytest.mark.parametrize("name", SIZED_BY_DATA)
+@pytest.mark.thorough(one_in=2)
 def test_sizes_that_depend_on_data(device, name):
     x, ids = torch.randn(8, 64, device=device), torch.tensor([0, 0, 1, 1, 1, 2, 2, 2], device=device)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):

@@ -31,6 +31,22 @@ def random(*shape, device):
 
 
 @each_call
+@pytest.mark.thorough(
+    unless={
+        "name": [
+            "masked",
+            "two inputs",
+            "decay gate",
+            "resumed convolution",
+            "gated norm",
+            "combine",
+            "parameters",
+            "permute",
+            "l2 norm",
+            "slabs",
+        ]
+    }
+)
 def test_finite_differences(device, name):
     function, inputs = function_of(name, device)
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_forward_grad=True)
@@ -38,6 +54,7 @@ def test_finite_differences(device, name):
 
 
 @each_call
+@pytest.mark.thorough(one_in=2)
 def test_every_order_of_the_modes_gives_one_hessian(device, name):
     function, inputs = function_of(name, device)
     inputs, everything = [tensor.detach() for tensor in inputs], tuple(range(len(inputs)))

@@ -11,6 +11,7 @@ import cupy_act as ca
 from cupy_act._frameworks import constants, dispatch
 from cupy_act._frameworks.torch import internals
 from tests.support import processes
+from tests.support.sampling import sample
 
 EXERCISE = """
     def exercise():
@@ -45,12 +46,17 @@ EXERCISE = """
             close(*[torch.autograd.grad(y.sum(), wrt, retain_graph=y is plain) for y in (layer(leaf), plain)])
 """
 EACH_IN_A_CHILD = """
-    import io, os, traceback, pytest, torch, torch._dynamo
+    import gc, io, os, traceback, pytest, torch, torch._dynamo
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils._pytree import tree_leaves
     from tests.support.hidden import import_without
 
     torch.set_num_threads(1)
+    # What torch loads at its first use, so that the children share it. A backward pass could start threads.
+    torch.compile(lambda x: x[1:].sin_() + 1, backend="aot_eager")(torch.ones(2))
+    torch.func.jvp(torch.sin, (torch.ones(2),), (torch.ones(2),))
+    torch.testing.assert_close(torch.ones(2), torch.ones(2))
+    gc.freeze()
     for path in os.environ["PATHS"].split():
         if not (child := os.fork()):
             try:
@@ -67,8 +73,10 @@ EACH_IN_A_CHILD = """
 
 
 def test_without_each_name():
-    paths = [*internals.PROBED, "all"]
-    assert processes.finish(processes.start(EXERCISE, EACH_IN_A_CHILD, PATHS=" ".join(paths))).split() == paths
+    paths = [*sample(internals.PROBED, 11), "all"]
+    # A process that has touched a GPU cannot fork.
+    process = processes.start(EXERCISE, EACH_IN_A_CHILD, PATHS=" ".join(paths), CUDA_VISIBLE_DEVICES="")
+    assert processes.finish(process).split() == paths
 
 
 def test_a_name_that_is_really_gone():

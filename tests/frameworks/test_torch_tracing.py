@@ -127,6 +127,7 @@ def test_opcheck(device, direction):
 
 
 @pytest.mark.parametrize("imports", ["torch, cupy_act", "cupy_act, torch"])
+@pytest.mark.thorough(unless={"imports": ["torch, cupy_act"]})
 def test_an_exported_layer_loads_after_the_two_imports(imports, tmp_path):
     layer, arguments = ca.nn.GroupedMLP(3, 16, 24, bias=True), (torch.ones(5, 16), torch.tensor([2, 0, 3]))
     with torch.no_grad():

@@ -87,6 +87,7 @@ def fill_views_and_keep_the_old(*tensors):
 @each(compiled, dynamic, by_inductor, decomposed)
 @pytest.mark.parametrize("offsets", [(0, 2), (2, 0, 3)], ids=str)
 @pytest.mark.parametrize("function", [fill_views, fill_views_and_keep_the_old], ids=lambda function: function.__name__)
+@pytest.mark.thorough(unless={"offsets": [(0, 2)], "function": [fill_views]})
 def test_views_of_an_input_at_any_offset(device, route, offsets, function):
     # NaNs with payloads, except under Inductor, whose own assignment to a view may change those.
     first_bits = 0x3F81 if route is by_inductor else 0x7F81

@@ -41,6 +41,7 @@ def as_function(layer, arguments):
 
 @each_layer
 @pytest.mark.parametrize(("bias", "recompute"), [(True, False), (False, True)])
+@pytest.mark.thorough(cover=True)
 def test_finite_differences(device, kind, bias, recompute):
     function, inputs = as_function(*small(kind, device, bias=bias, recompute=recompute))
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
@@ -96,6 +97,7 @@ def test_jit_trace_is_refused_by_name(kind):
 
 
 @pytest.mark.parametrize("kind", [GroupedMLP, MoE])
+@pytest.mark.thorough(unless={"kind": [MoE]})
 def test_a_compiled_layer_drops_no_derivative(device, kind):
     layer, (x, *rest) = small(kind, device, torch.float32)
 

@@ -1,7 +1,7 @@
 """How hard the properties are tried.
 
-By default each gets a few seeded examples. With CUPY_ACT_TEST_SEARCH=SECONDS each draws fresh ones for that long, and
-SECONDSxCOPIES repeats it so that there is one for every xdist worker.
+Each gets a few seeded examples, or a third of them without --thorough. With CUPY_ACT_TEST_SEARCH=SECONDS each draws
+fresh ones for that long, and SECONDSxCOPIES repeats it so that there is one for every xdist worker.
 """
 
 import contextlib
@@ -10,6 +10,8 @@ import time
 
 import hypothesis
 import pytest
+
+from tests.support.sampling import is_thorough
 
 _seconds, _, _copies = os.environ.get("CUPY_ACT_TEST_SEARCH", "0").partition("x")
 SECONDS, COPIES = float(_seconds), int(_copies or 1)
@@ -24,6 +26,8 @@ class _TimeIsUp(BaseException):
 
 def search(check, examples):
     """Runs `check(draw)`, which draws its own inputs."""
+    if not is_thorough():
+        examples = max(3, examples // 3)
     end, passed, has_failed = time.monotonic() + SECONDS, 0, False
 
     @hypothesis.settings(

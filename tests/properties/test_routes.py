@@ -128,6 +128,7 @@ def without_sizes(outcome):
 
 
 @pytest.mark.parametrize("family", [activation, deltanet, routing], ids=lambda family: family.__name__)
+@pytest.mark.thorough(unless={"device": ["emulated", "cuda"]})
 def test_every_route_gives_the_eager_outcome(device, copy, family, public_api):
     def check(draw):
         op, method, options, arrays = family(draw)

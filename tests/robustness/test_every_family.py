@@ -32,6 +32,7 @@ def test_the_first_call_of_a_new_thread(backend, name):
 
 
 @on_each_job
+@pytest.mark.thorough(unless={"name": ["activation", "conv", "rms"]})
 def test_row_counts_and_options_need_few_kernels(name):
     def calls():
         for step in range(200):
@@ -75,6 +76,7 @@ def test_odd_capsules(name):
 
 
 @on_each_job
+@pytest.mark.thorough(one_in=2)
 def test_no_capsule_outlives_its_call(name):
     job, alive = make_job(name, rows=2), []
     for dtype in ("f4", "c8") * 10:
@@ -106,6 +108,7 @@ def test_what_autograd_saved_is_not_overwritten(make):
 
 @fp8.on_each_kernel
 @pytest.mark.parametrize("argument", ["x", "bias", "row_scale"])
+@pytest.mark.thorough(cover=True)
 def test_quantize_with_one_misaligned_argument(backend, format, argument):
     arrays = inputs(SWIGLU, (3, 160), BF16, bias=BF16, scale=F32)
     fp8.check(backend, SWIGLU, arrays | {argument: shifted(arrays[argument])}, format)
