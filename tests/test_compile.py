@@ -177,10 +177,10 @@ def test_deltanet_uses_no_local_memory_or_atomics():
 
 
 def conv_serving_main_job():
-    x, weight, slots = zeros(2, 64, 4096).transpose(0, 2, 1), zeros(64, 4), zeros(2, dtype="i4")
+    x, weight, slots = zeros(2, 64, 4096).transpose(0, 2, 1), zeros(64, 4), zeros(64, dtype="i4")
     ca.causal_conv1d.backward(ca.causal_conv1d(x, weight, order="K"), x, weight, order="K")
-    pool = zeros(5, 64, 3).transpose(0, 2, 1)
-    ca.causal_conv1d(zeros(2, 1, 64), weight, history=pool, history_out=pool, slots=slots, rewind=slots)
+    pool = zeros(80, 4096, 3).transpose(0, 2, 1)
+    ca.causal_conv1d(zeros(64, 1, 4096), zeros(4096, 4), history=pool, history_out=pool, slots=slots, rewind=slots)
     ca.causal_conv1d(x, weight, history=zeros(2, 512, 64), return_history=True)
 
 
