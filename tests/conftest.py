@@ -44,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("kernel_path") and item.callspec.params.get("backend") == "cupy":
             item.add_marker(pytest.mark.sanitize)
+        if sampling.is_in_a_slow_matrix(item):
+            item.add_marker(pytest.mark.thorough(one_in=2))
     dropped = set() if _gpu_count() else {item for item in items if item.get_closest_marker("gpu")}
     if not sampling.is_thorough() and not any("::" in argument for argument in config.args):
         dropped |= sampling.left_out([item for item in items if item not in dropped])
@@ -63,7 +65,7 @@ def _on_gpu(name):
 
 
 # Nearly every case costs a kernel or two, which g++ takes far longer to build than the case takes to run.
-EMULATED = pytest.param("emulated", marks=pytest.mark.thorough(one_in=3))
+EMULATED = pytest.param("emulated", marks=pytest.mark.thorough(one_in=5))
 
 
 @pytest.fixture(params=["numpy", EMULATED, _on_gpu("cupy"), _on_gpu("torch-cuda")])

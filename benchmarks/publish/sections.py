@@ -127,6 +127,8 @@ def _headline(results: dict[str, Any]) -> str:
     records = {record["name"]: record for record in results["cases"] if record["value"]}
     jobs = MAIN_JOB | {
         "DeltaNet's convolution, backward": "deltanet/causal_conv1d/bwd",
+        "`GroupedMLP` at gpt-oss's size, forward and backward": "experts/layer/time",
+        "Qwen3-30B-A3B's experts on one token, eager": "layers/qwen3_moe/1tokens/eager",
         "Qwen3-30B-A3B's experts with routing, forward and backward": "layers/qwen3_moe/time",
         "gpt-oss's experts, likewise": "layers/gpt_oss/time",
         "Host time of a small call": "host/forward",

@@ -19,6 +19,9 @@ from ..check import check_norm
 from ..harness import OURS, Case, Contender, Trial, share_of_limit, times_fastest_peer
 from .routing import chosen
 
+# Tuning would compile for minutes. Liger reads this when any suite first imports it.
+os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
+
 BF16 = torch.bfloat16
 TOKENS = 16384
 # The class in `transformers`, then the hidden and the intermediate size, the number of experts and the choices.
@@ -81,7 +84,6 @@ class Layer:
         return partial(peers.compiled(forward, self.bench.smoke) if is_compiled else forward, self.module)
 
     def liger(self) -> Callable[..., torch.Tensor]:
-        os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # which would compile for many minutes
         source = peers.load("liger_kernel.transformers.swiglu")
         self.module.hidden_dim = self.dy.shape[1]
         return partial((source.LigerSwiGLUMLP if self.model == "llama" else source.LigerExperts).forward, self.module)

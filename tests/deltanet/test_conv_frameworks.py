@@ -232,5 +232,8 @@ def test_a_step_exports_with_symbolic_sizes():
     shapes = {
         n: jax.ShapeDtypeStruct((sequences, *a.shape[1:]), a.dtype) if len(a) == 5 else a for n, a in given.items()
     }
-    exported = jax.export.export(jax.jit(jax_step))(jax.ShapeDtypeStruct((slots, *pool.shape[1:]), pool.dtype), shapes)
+    export = jax.export.export(
+        jax.jit(jax_step), disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("cupy_act")]
+    )
+    exported = export(jax.ShapeDtypeStruct((slots, *pool.shape[1:]), pool.dtype), shapes)
     pooled.assert_right(*map(JAX.get, exported.call(pool, given)))

@@ -75,7 +75,10 @@ EACH_IN_A_CHILD = """
 def test_without_each_name():
     paths = [*sample(internals.PROBED, 11), "all"]
     # A process that has touched a GPU cannot fork.
-    process = processes.start(EXERCISE, EACH_IN_A_CHILD, PATHS=" ".join(paths), CUDA_VISIBLE_DEVICES="")
+    # With a GPU in sight autograd starts a thread, which races with the repair of torch's thread pool after a fork.
+    process = processes.start(
+        EXERCISE, EACH_IN_A_CHILD, CUDA_VISIBLE_DEVICES="", PATHS=" ".join(paths), CUDA_VISIBLE_DEVICES=""
+    )
     assert processes.finish(process).split() == paths
 
 

@@ -12,14 +12,22 @@ The option reaches the tests, and the processes that they start, as a variable o
 import collections
 import math
 import os
+import re
 import zlib
 
 VARIABLE = "CUPY_ACT_TEST_THOROUGH"
 DEVICES = ("backend", "device")
+# Nearly every case here traces, compiles or starts a process.
+SLOW_FILES = re.compile(r"test_(torch|jax|autograd|conv_frameworks|compile|benchmarks|every_family|large_plans)")
 
 
 def is_thorough():
     return os.environ.get(VARIABLE) == "1"
+
+
+def is_in_a_slow_matrix(item):
+    """And has no rule of its own. The default run takes half of its cases."""
+    return hasattr(item, "callspec") and SLOW_FILES.match(item.path.name) and not item.get_closest_marker("thorough")
 
 
 def sample(cases, step, first=0):

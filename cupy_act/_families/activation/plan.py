@@ -17,7 +17,6 @@ from .parameters import Parameter
 LIVE_RESIDENT = 1280  # in a forward pass over the live rows
 SHORT_ROWS_SUMMING_RESIDENT = 512  # in a backward pass that sums short rows down their columns
 
-ONLY_DY_VECTORS = 2  # of a thread where only dy moves, as for the gradient of a layer's second bias
 # Waves of blocks that share the live rows. More even out slow multiprocessors, but each costs an empty call 0.5 us.
 LIVE_FORWARD_WAVES, LIVE_BACKWARD_WAVES = 16, 32
 
@@ -143,8 +142,6 @@ def _backward_tiling(operands: Operands, sums: _Sums, kept: frozenset[str]) -> t
         if not sums.down:
             return tiles, operands.window_resident_threads(tiles)
     elif sums.down:
-        if "dx" not in operands.views and operands.rows > 1 and not any(operands.views["x"].strides[:-1]):
-            columns = operands.columns(ONLY_DY_VECTORS)
         tiles = tiling.narrow(columns, summing.SUMMING_LANES, operands.rows, target)
     else:
         tiles = tiling.reducing_rows(columns) if sums.each_row else tiling.independent(columns)
