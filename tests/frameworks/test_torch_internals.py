@@ -60,6 +60,7 @@ EACH_IN_A_CHILD = """
     for path in os.environ["PATHS"].split():
         if not (child := os.fork()):
             try:
+                torch.set_num_threads(1)  # renews the thread pool now, before autograd's own thread races to do so
                 missing = import_without(lambda probed: path in (probed, "all")).MISSING
                 assert path == "all" or path in missing
                 exercise()
@@ -75,10 +76,7 @@ EACH_IN_A_CHILD = """
 def test_without_each_name():
     paths = [*sample(internals.PROBED, 11), "all"]
     # A process that has touched a GPU cannot fork.
-    # With a GPU in sight autograd starts a thread, which races with the repair of torch's thread pool after a fork.
-    process = processes.start(
-        EXERCISE, EACH_IN_A_CHILD, CUDA_VISIBLE_DEVICES="", PATHS=" ".join(paths), CUDA_VISIBLE_DEVICES=""
-    )
+    process = processes.start(EXERCISE, EACH_IN_A_CHILD, PATHS=" ".join(paths), CUDA_VISIBLE_DEVICES="")
     assert processes.finish(process).split() == paths
 
 
