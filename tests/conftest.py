@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("kernel_path") and item.callspec.params.get("backend") == "cupy":
             item.add_marker(pytest.mark.sanitize)
         if sampling.is_in_a_slow_matrix(item):
-            item.add_marker(pytest.mark.thorough(one_in=2))
+            item.add_marker(pytest.mark.thorough(one_in=3))
     dropped = set() if _gpu_count() else {item for item in items if item.get_closest_marker("gpu")}
     if not sampling.is_thorough() and not any("::" in argument for argument in config.args):
         dropped |= sampling.left_out([item for item in items if item not in dropped])

@@ -109,6 +109,7 @@ def test_compiled_code_follows_a_changing_scale(name):
         assert float(function(x, scale)[0, 0]) == pytest.approx(scale**2)  # both tanh are 1 this far out
 
 
+@pytest.mark.thorough
 def test_a_first_call_may_be_compiled():
     code = """
         import torch

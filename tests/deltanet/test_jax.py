@@ -178,6 +178,7 @@ def on_four_devices():
     print(jax.device_count())
 
 
+@pytest.mark.thorough
 @bridge
 def test_sharding_changes_no_result():
     # JAX fixes its devices when it starts. Its CPU collectives can deadlock with no more threads than devices.

@@ -39,6 +39,7 @@ def on_four_devices():
     print(jax.device_count())
 
 
+@pytest.mark.thorough
 @pytest.mark.bridge
 def test_rows_stay_local_unless_they_share_scales():
     source = f"from {__name__} import on_four_devices; on_four_devices()"

@@ -246,8 +246,8 @@ def check_one_entry(folder, run):
     assert len(list(Path(folder).glob("jit_cached_step-*-cache"))) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("devices", "kind"), [(1, "Auto"), (2, "Auto"), (2, "Explicit")])
-@pytest.mark.thorough(unless={"devices": [2], "kind": ["Auto"]})
 def test_two_processes_share_one_cache_entry(tmp_path, devices, kind):
     call = f"run_a_cached_step({str(tmp_path)!r}, {kind!r})"
     check_one_entry(tmp_path, lambda **environment: on_cpus(devices, call, **environment))
@@ -320,7 +320,7 @@ def test_shards_stay_local_on_meshes_of_any_shape(shardy):
 @pytest.mark.parametrize(
     "change", ["del xla_bridge.register_plugin_callbacks", "mlir.build_mlir_module_helper = lambda: None"]
 )
-@pytest.mark.thorough(unless={"change": ["del xla_bridge.register_plugin_callbacks"]})
+@pytest.mark.thorough
 def test_shards_stay_local_when_a_private_name_has_changed(change):
     before = f"""
         from jax._src import xla_bridge

@@ -73,6 +73,7 @@ def conv_arrays(device):
     return [torch.randn(shape, generator=generator).to(device) for shape in ((2, 1, 16), (16, 4), (2, 3, 16))]
 
 
+@pytest.mark.thorough
 @on_each_device
 @pytest.mark.parametrize("function", [step, in_place, some_buffers], ids=lambda function: function.__name__)
 def test_the_compiler_hands_over_the_buffer_itself(device, function):

@@ -20,7 +20,7 @@ def test_sharding_changes_no_result(tmp_path):
 @pytest.mark.parametrize(
     "function", ["ca.relu", "torch.compile(lambda x: ca.relu(x), backend='eager', fullgraph=True)"]
 )
-@pytest.mark.thorough(unless={"function": ["ca.relu"]})
+@pytest.mark.thorough
 def test_another_finder_serves_the_import(function):
     code = f"""
         import importlib.machinery, sys, torch, cupy_act as ca

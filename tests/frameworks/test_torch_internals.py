@@ -80,6 +80,7 @@ def test_without_each_name():
     assert processes.finish(process).split() == paths
 
 
+@pytest.mark.thorough
 def test_a_name_that_is_really_gone():
     code = """
         import numpy as np, torch

@@ -50,6 +50,7 @@ LOAD = """
 """
 
 
+@pytest.mark.thorough
 @on_each_device
 def test_exported_programs_run_in_a_new_process(device, tmp_path):
     for strict in (False, True):

@@ -96,8 +96,8 @@ def test_jit_trace_is_refused_by_name(kind):
         torch.jit.trace(*small(kind, "cpu", torch.float32))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [GroupedMLP, MoE])
-@pytest.mark.thorough(unless={"kind": [MoE]})
 def test_a_compiled_layer_drops_no_derivative(device, kind):
     layer, (x, *rest) = small(kind, device, torch.float32)
 

@@ -26,7 +26,7 @@ def is_thorough():
 
 
 def is_in_a_slow_matrix(item):
-    """And has no rule of its own. The default run takes half of its cases."""
+    """And has no rule of its own. The default run takes a third of its cases."""
     return hasattr(item, "callspec") and SLOW_FILES.match(item.path.name) and not item.get_closest_marker("thorough")
 
 
