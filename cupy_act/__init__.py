@@ -39,8 +39,9 @@ from ._ops.builtin import (
 from ._ops.conv import causal_conv1d
 from ._ops.define import define
 from ._ops.deltanet import decay_gate, gated_rms_norm, l2_norm, rms_norm
-from ._ops.fp8 import FP8, MXFP8, Quantized
+from ._ops.formats import FP8, MXFP4, MXFP8, NVFP4
 from ._ops.op import Op
+from ._ops.quantized import Quantized
 from ._ops.routing import Routing, combine, permute, route
 
 __version__ = "0.1.0"  # setup.cfg reads it
@@ -61,7 +62,9 @@ else:
 
 __all__ = [
     "FP8",
+    "MXFP4",
     "MXFP8",
+    "NVFP4",
     "Grads",
     "Op",
     "Quantized",
@@ -108,7 +111,7 @@ __all__ = [
 
 # Pickles name a class by its module, and must outlive any move of the private ones.
 _layers = map(type, (causal_conv1d, combine, decay_gate, gated_rms_norm, l2_norm, permute, rms_norm))
-for _public in (FP8, MXFP8, Grads, Op, Quantized, Routing, define, get, route, *_layers):
+for _public in (FP8, MXFP4, MXFP8, NVFP4, Grads, Op, Quantized, Routing, define, get, route, *_layers):
     _public.__module__ = __name__
 
 _load_with("torch", f"{__name__}._frameworks.torch")

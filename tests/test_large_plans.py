@@ -117,12 +117,12 @@ def test_wide_fp8_rows_prefetch_the_next_wave(backend, monkeypatch):
 @pytest.mark.kernel_path
 @pytest.mark.parametrize(("width", "keeps"), [(17001, False), (4099, True), (8200, True)])
 def test_wide_fp8_rows_are_read_in_pieces(backend, monkeypatch, width, keeps):
-    monkeypatch.setattr("cupy_act._families.quantize.plan._FEW_ROWS", 0)
+    monkeypatch.setattr("cupy_act._families.quantize.forward._FEW_ROWS", 0)
     arrays, options = inputs(SWIGLU, (30 if keeps else 7, width), BF16, scale=F32), {}
     if keeps:  # more live rows than blocks
         arrays |= {"group_sizes": np.array([25, 0, 4]), "bias": normal((3, 2 * width))}
         options = {"padding": "keep"}
-        monkeypatch.setattr("cupy_act._families.quantize.plan.WIDE_ROW_WAVES", 1)
+        monkeypatch.setattr("cupy_act._families.quantize.forward.WIDE_ROW_WAVES", 1)
 
     def quantize(backend):
         data, scale = np.zeros(arrays["dy"].shape, fp8.CODES["e4m3"]), np.zeros((len(arrays["x"]), 1), F32)
@@ -205,7 +205,7 @@ def test_at_the_real_size():
 def test_a_few_huge_fp8_rows_are_shared_by_many_blocks(backend, monkeypatch, width, counts):
     card = RUNNERS[EmulatedArray].__self__.card if isinstance(backend, Emulated) else gpu(0)
     monkeypatch.setattr(card, "target", TINY_CARD._replace(busy_blocks=8))
-    monkeypatch.setattr("cupy_act._families.quantize.plan._HUGE_ROW_VECTORS", 2048)
+    monkeypatch.setattr("cupy_act._families.quantize.forward._HUGE_ROW_VECTORS", 2048)
     arrays = inputs(SWIGLU, (2, 2, width), BF16, scale=F32)
     if counts:
         arrays |= {counts: np.array([1, 2]), "bias": normal((2, 2 * width))}

@@ -20,6 +20,12 @@ template <class Index, int Chunk, int Chunks, int Step, bool Ragged, bool Clears
   DEVICE Index landmark() const { return first + Index(u64(first) % Step) * (Chunks - 1); }
   // The same columns in a row that has N values for each.
   template <int N> DEVICE Lane<Index, N * Chunk, Chunks, N * Step, Ragged> times() const { return {N * first, N * width}; }
+  // And in a row that has one value for each two. Single columns must then be adjacent, and the width even.
+  DEVICE auto in_pairs() const {
+    static_assert(Chunk > 1 || Step == 1);
+    if constexpr (Chunk > 1) return Lane<Index, Chunk / 2, Chunks, Step / 2, Ragged>{first >> 1, width >> 1};
+    else return Lane<Index, 1, Chunks / 2, 1, false>{first >> 1, width >> 1};
+  }
 };
 
 // A thread's values as they were loaded. Decoding waits for the load, so it is put off until the value is needed.

@@ -1,9 +1,13 @@
 // Storage types, and their conversions to and from the type that arithmetic is done in.
 #pragma once
+#include "common/float4.cuh"
 #include "common/float8.cuh"
 
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct e8m0 { u8 bits; };  // a float's exponent field, except that 0 stands for 2^-127 and 255 for NaN
+
+DEVICE float e8m0_to_float(u32 byte) { return bits_float(byte << 23 | u32(byte == 0 || byte == 255) << 22); }
 
 #ifndef HAS_AMPERE_INSTRUCTIONS
 DEVICE u32 round_to_bfloat(float value) {
@@ -30,6 +34,7 @@ template <class T, class Math, int Bytes> DEVICE Math decode(const Bits<Bytes>& 
   else if constexpr (same<T, f16>) return half_to_float(u16(word[i / 2] >> i % 2 * 16));
   else if constexpr (same<T, e4m3>) return e4m3_to_float(u16(word[i / 4] >> i / 2 % 2 * 16), i % 2);
   else if constexpr (same<T, e5m2>) return half_to_float(u16(word[i / 4] >> i % 4 * 8 << 8));
+  else if constexpr (same<T, e8m0>) return e8m0_to_float(word[i / 4] >> i % 4 * 8 & 0xff);
   else if constexpr (same<T, float>) return bits_float(word[i]);
   else if constexpr (same<T, double>) return Math(bits_double(u64(word[2 * i + 1]) << 32 | word[2 * i]));
   else if constexpr (sizeof(T) == 8) return Math(T(u64(word[2 * i + 1]) << 32 | word[2 * i]));
@@ -55,6 +60,12 @@ template <class T, int N, class Math> DEVICE Bits<N * sizeof(T)> encode(const Ma
       } else {
         bits.word[i / 2] = same<T, f16> ? pack_halves(low, high) : pack_bfloats(low, high);
       }
+    } else if constexpr (same<T, e2m1>) {
+      u32 pair = round_to_e2m1(values[i].low) + 16 * round_to_e2m1(values[i].high);
+      bits.word[i / 4] = i % 4 ? bits.word[i / 4] + (pair << i % 4 * 8) : pair;
+    } else if constexpr (same<T, e8m0>) {
+      static_assert(N == 1, "scales are stored one at a time");
+      bits.word[0] = float_bits(values[0]) >> 23;
     } else {
       static_assert(N == 1, "integers are stored one at a time");
       bits.word[0] = u32(values[0]);

@@ -19,11 +19,12 @@ template <class P> struct Backward {
   DEVICE explicit Backward(const P& p) : p(p), tile(p) {}
 
   // Stores this thread's part of a live row, and returns its part of dscale.
-  template <bool LargeAngles = false, class Band> DEVICE Math live_row(const RowInputs<P>& in, const Band& band) {
+  template <bool LargeAngles = false, class Band>
+  DEVICE Math live_row(const RowInputs<P>& in, const Band& band, Math* dgate, Math* dup) {
     if constexpr (!LargeAngles && decltype(band.function)::has_angles) {
-      if (has_large_angle(p, tile, in.x, band)) return live_row<true>(in, band);
+      if (has_large_angle(p, tile, in.x, band)) return live_row<true>(in, band, dgate, dup);
     }
-    Math dgate[size], dup[size], y[size], dscale = 0;
+    Math y[size], dscale = 0;
     UNROLL for (int i = 0; i < size; ++i) {
       auto f = factors<LargeAngles>(p, in.x, band, i);
       Math dy = in.dy.template get<Math>(i), scaled_dy = in.scaled(dy);
@@ -72,6 +73,14 @@ template <class P> struct Backward {
     }
   }
 
+  // Every thread of the block must call it. `dgate` and `dup` are filled for a live row.
+  template <class Band> DEVICE void compute(Index row, const RowInputs<P>& in, const Band& band, Math* dgate, Math* dup) {
+    Math dscale = 0;
+    if (in.is_live) dscale = live_row(in, band, dgate, dup);
+    else if (P::has_padding && row < tile.band.end) padding_row(in);
+    finish_dscale(row, in, dscale);
+  }
+
   DEVICE void finish_band() {
     if constexpr (P::has_dbias_of_band) {
       sum_columns(bias_sums);
@@ -88,10 +97,8 @@ template <class P> DEVICE void activation_backward(const P& p) {
   using Index = typename P::Index;
   Backward<P> work(p);
   for_each_input(p, work.tile, [&](Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
-    typename P::Math dscale = 0;
-    if (in.is_live) dscale = work.live_row(in, band);
-    else if (P::has_padding && row < work.tile.band.end) work.padding_row(in);
-    work.finish_dscale(row, in, dscale);
+    typename P::Math dgate[Tile<P>::size], dup[Tile<P>::size];
+    work.compute(row, in, band, dgate, dup);
   }, p.dx, p.y);
   work.finish_band();
 }

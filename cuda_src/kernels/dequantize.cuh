@@ -1,7 +1,17 @@
-// y = data * scale. The plan keeps each run of columns within one block.
+// y = data * scale, and for NVFP4 times the tensor's scale. The plan keeps each run of columns within one block.
 #pragma once
 #include "common/scales.cuh"
 #include "common/tile.cuh"
+
+template <class P, class L, class Where> DEVICE void load_codes(const P& p, const L& lane, const Where& where, float* codes) {
+  if constexpr (P::in_pairs) {
+    auto bytes = p.data.load(lane.in_pairs(), where);
+    UNROLL for (int i = 0; i < L::size; ++i) codes[i] = e2m1_to_float(bytes.template get<u32>(i / 2) >> i % 2 * 4);
+  } else {
+    auto loaded = p.data.load(lane, where);
+    UNROLL for (int i = 0; i < L::size; ++i) codes[i] = loaded.template get<float>(i);
+  }
+}
 
 template <class P> DEVICE void dequantize(const P& p) {
   using Index = typename P::Index;
@@ -9,11 +19,13 @@ template <class P> DEVICE void dequantize(const P& p) {
   Index row = tile.band.begin + Index(threadIdx.y);
   if (row >= tile.band.end) return;
   auto where = p.outer.split(row);
-  auto codes = p.data.load(tile.lane, where);
+  auto tensor_scale = p.tensor_scale.load(Row<Index>{});
   float y[Tile<P>::size], scale = 0;
+  load_codes(p, tile.lane, where, y);
   UNROLL for (int i = 0; i < Tile<P>::size; ++i) {
     if (i % P::chunk == 0 && tile.lane.has(i)) scale = p.scales.load(where, row, p.block.divide(tile.lane.column(i)));
-    y[i] = multiply_unflushed(codes.template get<float>(i), scale);
+    y[i] = multiply_unflushed(y[i], scale);
+    if constexpr (P::has_tensor_scale) y[i] = multiply_unflushed(y[i], tensor_scale.template get<float>());
   }
   p.y.store(tile.lane, where, y);
 }

@@ -2,7 +2,8 @@
 // A row too wide for that is swept twice, a tile at a time. If such rows are few, several blocks share each, and each
 // sweep is a launch: the first leaves every block's amax in P::amaxes.
 #pragma once
-#include "kernels/quantized_store.cuh"
+#include "common/store.cuh"
+#include "kernels/formula.cuh"
 
 // Not a generic lambda, which NVRTC takes for a host function.
 template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use use) {
@@ -16,7 +17,7 @@ template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use u
 
 // A wide row's loads can take far more registers than its results: a whole one for each element that is loaded alone.
 // So the row is loaded in P::pieces pieces. That leaves room for a second block, which works while this one waits.
-template <class P, class Store> DEVICE void quantize_in_pieces(const P& p, const Tile<P>& tile, Store store) {
+template <class P, class Put> DEVICE void quantize_in_pieces(const P& p, const Tile<P>& tile, Put store) {
   using Index = typename P::Index;
   Index row = tile.band.begin;  // the block has only this one
   if (row >= tile.band.end) return;
@@ -36,17 +37,15 @@ template <class P, class Store> DEVICE void quantize_in_pieces(const P& p, const
     if (in.is_live) compute_row(p, piece, in, band_inputs(p, piece), y[n]);
     amax = greater(amax, amax_of(piece.lane, y[n]));
   }
-  Scale scale = scale_of(p, reduce_row<P>(amax, Larger()));
-  UNROLL for (int n = 0; n < P::pieces; ++n) store(piece_at(n).lane, row, in, y[n], scale);
+  amax = reduce_row<P>(amax, Larger());
+  UNROLL for (int n = 0; n < P::pieces; ++n) store(piece_at(n).lane, row, in, y[n], amax);
 }
 
 template <class P> DEVICE void quantize_band(const P& p, Tile<P> tile) {
   using Index = typename P::Index;
   using Math = typename P::Math;
-  auto store = [&](const typename Tile<P>::Columns& lane, Index row, const RowInputs<P>& in, const Math* y, Scale scale) {
-    if (row >= tile.band.end) return;
-    if (in.is_live || !P::keep_data) store_data(p, lane, in, y, scale);
-    if (lane.first == 0 && (in.is_live || !P::keep_scale)) p.scales.store(in.where, row, Index(0), scale.value);
+  auto store = [&](const typename Tile<P>::Columns& lane, Index row, const RowInputs<P>& in, const Math* y, u32 amax) {
+    if (row < tile.band.end) p.store.put_at(lane, in.where, row, y, amax, {}, in.is_live);
   };
   if constexpr (P::pieces > 1) {
     quantize_in_pieces(p, tile, store);
@@ -61,17 +60,17 @@ template <class P> DEVICE void quantize_band(const P& p, Tile<P> tile) {
     } else {
       for (Index part = Index(threadIdx.x); part < Index(p.tiles.value); part += Index(blockDim.x))
         amax = greater(amax, u32(p.amaxes.load(Row<Index, 2>{own, part}).template get<i32>()));
-      Scale scale = scale_of(p, reduce_row<P>(amax, Larger()));
-      sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(tile.lane, row, in, y, scale); });
+      amax = reduce_row<P>(amax, Larger());
+      sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(tile.lane, row, in, y, amax); });
     }
   } else if constexpr (P::sweeps) {
     u32 amax = 0;
     sweep(p, tile, [&](Index, const RowInputs<P>&, const Math* y) { amax = greater(amax, amax_of(tile.lane, y)); });
-    Scale scale = scale_of(p, reduce_row<P>(amax, Larger()));
-    sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(tile.lane, row, in, y, scale); });
+    amax = reduce_row<P>(amax, Larger());
+    sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(tile.lane, row, in, y, amax); });
   } else {
     for_each_result(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) {
-      store(tile.lane, row, in, y, scale_of(p, reduce_row<P>(amax_of(tile.lane, y), Larger())));
+      store(tile.lane, row, in, y, reduce_row<P>(amax_of(tile.lane, y), Larger()));
     });
   }
 }

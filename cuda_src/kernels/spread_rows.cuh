@@ -1,7 +1,8 @@
 // by_row[row_of[t, k]] = probs[t, k] by_token[t], and 0 in rows without a choice: permute, and combine's backward.
 // There dprobs[t, k] is the product of by_token[t] with that row of `saved`. A token is read once for all its rows.
+// With a store in place of by_row, the rows are quantised.
 #pragma once
-#include "common/reduce.cuh"
+#include "common/store.cuh"
 #include "kernels/choices.cuh"
 
 template <class P> DEVICE void spread_rows(const P& p) {
@@ -27,6 +28,17 @@ template <class P> DEVICE void spread_rows(const P& p) {
       if (is_dealt(k)) choice_of[k] = p.choice_of.load(Row<Index>{first_row + k});
     Choices<P> choices(p, token, first);
 
+    u32 amax = 0;  // every row of a token has the token's
+    if constexpr (P::has_store) {
+      Math values[size];
+      UNROLL for (int i = 0; i < size; ++i) values[i] = own.template get<Math>(i);
+      amax = shared_amax<P>(p.store, amax_of(lane, values));
+    }
+    auto put = [&](Index row, const Math* values, [[maybe_unused]] bool is_live) {
+      if constexpr (P::has_store) p.store.put(lane, row, values, is_live ? amax : 0, p.store.fetch(lane, row, true), is_live);
+      else p.by_row.store(lane, Row<Index>{row}, values);
+    };
+
     Math products[in_flight] = {};
     for (;;) {  // a block that takes products goes along the whole row
       decltype(p.saved.load(lane, Row<Index>{})) saved[in_flight];
@@ -34,14 +46,14 @@ template <class P> DEVICE void spread_rows(const P& p) {
         if (choices.row[k] >= 0) saved[k] = p.saved.load(lane, Row<Index>{choices.row[k]});
       UNROLL for (int k = 0; k < in_flight; ++k) {
         Math values[size] = {};
-        if (is_dealt(k) && choice_of[k].template get<i64>() < 0) p.by_row.store(lane, Row<Index>{first_row + k}, values);
+        if (is_dealt(k) && choice_of[k].template get<i64>() < 0) put(first_row + k, values, false);
         if (choices.row[k] < 0) continue;
         UNROLL for (int i = 0; i < size; ++i) {
           Math value = own.template get<Math>(i);
           values[i] = choices.weighed(k, value);
           if (P::has_dprobs && lane.has(i)) products[k] += value * saved[k].template get<Math>(i);
         }
-        p.by_row.store(lane, Row<Index>{choices.row[k]}, values);
+        put(choices.row[k], values, true);
       }
       lane.first += Index(blockDim.x) * size;
       if (!P::has_dprobs || lane.first >= lane.width) break;

@@ -67,8 +67,8 @@ class Family(ABC):
         Families import this portable code on first use, so that a program on a GPU does not pay for it.
         """
 
-    def fixed_workspace_bytes(self) -> int:
-        """The most that a plan takes for its options alone, whatever the arrays' sizes."""
+    def workspace_of(self, inputs: Specs) -> Any:
+        """The most bytes that a plan takes beside those for offsets and sums. Sizes may be symbolic."""
         return 0
 
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
@@ -139,6 +139,10 @@ class Family(ABC):
                 raise TypeError(f"{self.name}: {label} must have dtype {results[name].dtype}, got {out.dtype}")
         return results
 
+    def may_be_dense(self, inputs: Collection[str]) -> Collection[str]:
+        """Results whose strides only leave gaps between their rows, which a framework without strides omits."""
+        return ()
+
     def can_store(self, result_dtype: str, out_dtype: str) -> bool:
         return result_dtype == out_dtype
 
@@ -157,6 +161,11 @@ class Family(ABC):
     def require_shape(self, name: str, spec: Spec, *allowed: Shape) -> None:
         if all(differ(shape, spec.shape) for shape in allowed):
             raise ValueError(f"{self.name}: {name} must have shape {_one_of(allowed)}, got {spec.shape}")
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        """Of a text, which an earlier release may have written."""
+        return cls(**fields)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -177,7 +186,7 @@ def family_of(text: str) -> Family:
         raise ValueError("this program was saved by a newer cupy_act: upgrade it")
     kind = _KINDS[fields.pop("kind")]
     fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-    return kind(**fields)
+    return kind.from_fields(fields)
 
 
 def _one_of(choices: tuple[Any, ...]) -> str:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 WORKSPACE = "workspace"
 ROWS = "#rows"
+# Of a block, on every card: what it gets as it is, and what its kernel can ask for.
+USUAL_SHARED_BYTES, MOST_SHARED_BYTES = 48 << 10, 64 << 10
 
 # A kernel's parameter struct: known bytes, and names where an array's address or ROWS goes at the launch.
 Parts = tuple[bytes | str, ...]
@@ -30,6 +32,7 @@ class Kernel(NamedTuple):
     size: int  # of that struct
     preamble: str  # the includes or definitions of its functors
     launch_bounds: tuple[int, int]  # threads per block, blocks per multiprocessor
+    large_shared_memory: bool = False
 
 
 class Launch(NamedTuple):

@@ -19,7 +19,8 @@ C_TYPES = {
     "float64": "double",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
-    "float8_e8m0fnu": "u8",  # common/scales.cuh decodes the byte
+    "float8_e8m0fnu": "e8m0",
+    "float4_e2m1fn": "e2m1",
     "bool": "u8",
     "int8": "u8",  # the small integers are only ever masks, where the sign means nothing
     "int16": "u16",

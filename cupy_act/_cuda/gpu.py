@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from .._core.plan import Kernel, Target
+from .._core.plan import MOST_SHARED_BYTES, Kernel, Target
 from .install import check_nvrtc, explaining_compile_errors
 from .install import import_cupy as import_cupy
 from .source import COMPILE_OPTIONS, entry_name, source_of
@@ -144,7 +144,10 @@ class Gpu:
     def _build(self, kernel: Kernel) -> Any:
         module = self._cupy.RawModule(code=source_of(kernel), options=COMPILE_OPTIONS)
         with explaining_compile_errors():
-            return module.get_function(entry_name(kernel)).kernel
+            function = module.get_function(entry_name(kernel))
+        if kernel.large_shared_memory:
+            function.max_dynamic_shared_size_bytes = MOST_SHARED_BYTES
+        return function.kernel
 
     def is_capturing(self, stream: int) -> bool:
         is_default = stream in (0, LEGACY_STREAM)  # which cannot capture, and refuses the question

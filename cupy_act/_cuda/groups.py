@@ -60,8 +60,9 @@ def group_bands(offsets: View, height: int) -> Bands:
     return Bands(field, lambda rows: band_count(rows, groups, height), groups, field)
 
 
-def slab_bands(counts: View | None, slabs: int, slab_rows: int, height: int) -> Bands:
-    per_slab, values = ceil_div(slab_rows, height), fields.ABSENT if counts is None else flat_counts(counts)
+def slab_bands(counts: View | None, slabs: int, slab_rows: int, height: int, least: int = 0) -> Bands:
+    """Each slab has at `least` so many."""
+    per_slab, values = max(ceil_div(slab_rows, height), least), fields.ABSENT if counts is None else flat_counts(counts)
     sizes = fields.integer(height), fields.integer(slab_rows), fields.divisor(per_slab)
     return Bands(fields.record("SlabBands", [values], *sizes, values), lambda _: slabs * per_slab, slabs)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._core.arrays import VECTOR_BYTES, Shape, View, ceil_div, next_power_of_two, round_up
 from .._core.functions import Function
-from .._core.plan import Launch, Target
+from .._core.plan import USUAL_SHARED_BYTES, Launch, Target
 from . import fields
 from .fields import Field
 
@@ -178,6 +178,7 @@ def launch_tiles(
     )
     count, across = bands.count, tiles.tiles
     shared_bytes = max(shared_bytes, bands.shared_bytes)
+    kernel = kernel._replace(large_shared_memory=shared_bytes > USUAL_SHARED_BYTES)
     return Launch(kernel, parts, lambda rows: count(rows) * across, (tiles.across, tiles.down), shared_bytes)
 
 

@@ -39,9 +39,19 @@ def _permuted(view: View, order: Sequence[int]) -> View:
 class DenseRows:
     """If `is_grouped`, x's last axis but one numbers groups, and `rows` counts the rows of one group."""
 
-    def __init__(self, views: Views, like_x: Collection[str], target: Target, is_grouped: bool = False) -> None:
+    def __init__(
+        self,
+        views: Views,
+        like_x: Collection[str],
+        target: Target,
+        is_grouped: bool = False,
+        *,
+        workspace: Workspace | None = None,
+        as_given: bool = False,
+    ) -> None:
+        """`as_given` keeps the rows' numbers, whatever their order in memory."""
         x = views["x"]
-        self.target, self.workspace, self.math = target, Workspace(), math_dtype(x.dtype)
+        self.target, self.workspace, self.math = target, workspace or Workspace(), math_dtype(x.dtype)
         outer, self.width = x.shape[: -1 - is_grouped], x.shape[-1]
         self.is_grouped, self.groups = is_grouped, max(x.shape[-2], 1) if is_grouped else 1
         self.rows = math.prod(outer) if math.prod(x.shape[:-1]) else 0
@@ -50,7 +60,7 @@ class DenseRows:
 
         transposed = [view for view in by_row.values() if _runs_down(view, len(outer))]
         is_large = self.rough_rows * self.groups * self.width >= target.busy_blocks * tiling.BLOCK_THREADS
-        self.is_transposed = bool(transposed) and is_large and self.rows > 0
+        self.is_transposed = bool(transposed) and is_large and self.rows > 0 and not as_given
         order = tuple(range(len(outer)))
         if self.is_transposed:
             stored = memory_order(outer, transposed[0].strides[: len(outer)])

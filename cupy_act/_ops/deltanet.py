@@ -1,5 +1,6 @@
 """The ops around Gated DeltaNet's recurrence."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NoReturn, SupportsFloat
 
@@ -7,10 +8,13 @@ from .._core.family import family_of
 from .._core.results import Grads, buffers_of, grads_of
 from .._families.decay import DecayForward
 from .._families.norm import NormForward
+from .._families.quantize import QuantizeNorm, QuantizePermute
 from .._frameworks import constant, run
 from .builtin import UNARY_NAMES, get, silu
+from .formats import AnyFormat
 from .op import Op
 from .options import finite, flag, gradient_names
+from .quantized import Quantized, add_storage, quantized_buffers, quantized_result, storage_fields
 from .recipe import recipe_of
 
 
@@ -67,6 +71,12 @@ def _backward_call(forward_call: str, /, wrt: Any, return_output: Any) -> str:
     return forward.backward((), "").replace(wrt=names, return_output=wants_y).text
 
 
+def _quantize_call(forward_call: str, /, **settings: Any) -> str:
+    forward = family_of(forward_call)
+    quantizing = QuantizeNorm if isinstance(forward, NormForward) else QuantizePermute
+    return quantizing(**dataclasses.asdict(forward), **storage_fields(forward.name, settings)).text
+
+
 def _given(arrays: dict[str, Any], /, **optional: Any) -> dict[str, Any]:
     """`arrays`, with those of the optional ones that are not None."""
     for name, array in optional.items():
@@ -84,6 +94,12 @@ class _Layer:
     def _backward(self, call: str, arrays: dict[str, Any], wrt: Any, return_output: bool, out: Grads | None) -> Grads:
         call = constant(_backward_call, call, {"wrt": wrt, "return_output": return_output})
         return grads_of(run(call, arrays, buffers_of(self.name, out)))
+
+    def _quantize(self, call: str, arrays: dict[str, Any], format: Any, quant_scale: Any, out: Any) -> Quantized:
+        settings: dict[str, Any] = {}
+        add_storage(self.name, settings, arrays, format, None, quant_scale)
+        results = run(constant(_quantize_call, call, settings), arrays, quantized_buffers(self.name, out))
+        return quantized_result(results, format, None, out)
 
     @property
     def __name__(self) -> str:
@@ -160,6 +176,20 @@ class RmsNorm(_Layer):
         arrays = _given({"x": x, "dy": dy}, weight=weight)
         return self._backward(self._call(eps, weight_offset), arrays, wrt, return_output, out)
 
+    def quantize(
+        self,
+        x: Any,
+        weight: Any = None,
+        *,
+        format: AnyFormat,
+        quant_scale: Any = None,
+        eps: SupportsFloat = 1e-6,
+        weight_offset: SupportsFloat = 0.0,
+        out: Quantized | None = None,
+    ) -> Quantized:
+        """The forward call, stored as FP8 or FP4 in the same pass, as by an activation's `quantize`."""
+        return self._quantize(self._call(eps, weight_offset), _given({"x": x}, weight=weight), format, quant_scale, out)
+
 
 class GatedRmsNorm(_Layer):
     """y = (weight + weight_offset) * x / sqrt(mean(x**2) + eps) * activation(gate), over the last axis.
@@ -216,6 +246,24 @@ class GatedRmsNorm(_Layer):
         arrays = _given({"x": x, "dy": dy, "gate": gate}, weight=weight)
         call = self._call(activation, eps, weight_offset, gate_before_norm)
         return self._backward(call, arrays, wrt, return_output, out)
+
+    def quantize(
+        self,
+        x: Any,
+        gate: Any,
+        weight: Any = None,
+        *,
+        format: AnyFormat,
+        quant_scale: Any = None,
+        activation: Op | str | None = silu,
+        eps: SupportsFloat = 1e-6,
+        weight_offset: SupportsFloat = 0.0,
+        gate_before_norm: bool = False,
+        out: Quantized | None = None,
+    ) -> Quantized:
+        """The forward call, stored as FP8 or FP4 in the same pass, as by an activation's `quantize`."""
+        call = self._call(activation, eps, weight_offset, gate_before_norm)
+        return self._quantize(call, _given({"x": x, "gate": gate}, weight=weight), format, quant_scale, out)
 
 
 class DecayGate(_Layer):

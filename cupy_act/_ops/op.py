@@ -8,9 +8,17 @@ from .._core.results import PARAMETER, Grads, buffers_of, grads_of
 from .._cuda.source import function_source
 from .._frameworks import constant, run
 from . import recipe
-from .fp8 import FP8, MXFP8, Quantized, quantized_buffers, scaling_of
+from .formats import AnyFormat
 from .manual import InstanceDoc, InstanceSignature, describe
 from .options import NUMBERS, CallOptions, Options, is_array
+from .quantized import (
+    Quantized,
+    add_storage,
+    gradient_buffers,
+    quantized_buffers,
+    quantized_gradients,
+    quantized_result,
+)
 
 
 def _present(
@@ -109,6 +117,9 @@ class Op:
         row_counts: Any = None,
         wrt: Sequence[str] | None = None,
         return_output: bool = False,
+        format: AnyFormat | None = None,
+        transposed: AnyFormat | None = None,
+        quant_scale: Any = None,
         out: Grads | None = None,
         **options: Unpack[CallOptions],
     ) -> Grads:
@@ -116,20 +127,29 @@ class Op:
 
         `wrt` names the gradients wanted, such as `("x", "alpha")`; the default is all. `return_output=True` also fills
         `Grads.y` in the same pass. `out=Grads(x=...)` gives buffers for some or all of the results.
+        With `format`, the gradients of x and up are `Quantized`; `transposed` and `quant_scale` are as in `quantize`.
         """
         arrays = {"x": x, "dy": dy}
+        if transposed is not None and "transposed" in self._parameters:
+            options["transposed"], transposed = transposed, None  # type: ignore[typeddict-unknown-key]
         _present(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         if options:
             _move_arrays(self._parameters, options, arrays)
-        call = constant(recipe.backward_call, self._text, {"wrt": wrt, "return_output": return_output, **options})
-        return grads_of(run(call, arrays, {} if out is None else buffers_of(self.name, out)))
+        settings = {"wrt": wrt, "return_output": return_output, **options}
+        if format is transposed is quant_scale is None:
+            call = constant(recipe.backward_call, self._text, settings)
+            return grads_of(run(call, arrays, {} if out is None else buffers_of(self.name, out)))
+        add_storage(self.name, settings, arrays, format, transposed, quant_scale)
+        call = constant(recipe.quantize_backward_call, self._text, settings)
+        return quantized_gradients(run(call, arrays, gradient_buffers(self.name, out)), format, transposed, out)
 
     def quantize(
         self,
         x: Any,
         up: Any = None,
         *,
-        format: FP8 | MXFP8,
+        format: AnyFormat,
+        transposed: AnyFormat | None = None,
         quant_scale: Any = None,
         bias: Any = None,
         up_bias: Any = None,
@@ -140,25 +160,21 @@ class Op:
         out: Quantized | None = None,
         **options: Unpack[CallOptions],
     ) -> Quantized:
-        """The forward call, stored as FP8 in the same pass. It has no gradient.
+        """The forward call, stored as FP8 or FP4 in the same pass. It has no gradient.
 
-        `quant_scale`, a number or an array of one value, is the scale to use with `FP8(block="tensor")`.
+        `transposed` is the format of a second copy, of y's last two axes swapped, as a weight's gradient needs it.
+        `quant_scale`, a number or an array of one value, is the tensor's scale for `FP8(block="tensor")` or `NVFP4`.
         `out=Quantized(data, scale)` gives the buffers.
         """
-        name, arrays = self.name, {"x": x}
-        settings = {f"format.{key}": value for key, value in scaling_of(name, format).items()}
-        if options:
-            _move_arrays(self._parameters, options, arrays)
-            settings.update(options)
+        name, arrays, settings = self.name, {"x": x}, dict(options)
+        if transposed is not None and "transposed" in self._parameters:
+            settings["transposed"], transposed = transposed, None
+        if settings:
+            _move_arrays(self._parameters, settings, arrays)
         _present(arrays, settings, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
-        if quant_scale is not None:
-            (settings if isinstance(quant_scale, NUMBERS) else arrays)["quant_scale"] = quant_scale
+        add_storage(name, settings, arrays, format, transposed, quant_scale)
         call = constant(recipe.quantize_call, self._text, settings)
-        results = run(call, arrays, {} if out is None else quantized_buffers(name, out))
-        if out is None:
-            return Quantized(results["data"], results["scale"], amax=results.get("amax"), format=format)
-        out.data, out.scale, out.amax, out.format = results["data"], results["scale"], results.get("amax"), format
-        return out
+        return quantized_result(run(call, arrays, quantized_buffers(name, out)), format, transposed, out)
 
     def with_options(self, **options: Unpack[Options]) -> Self:
         """This op with other defaults, which its forward and backward calls then share."""

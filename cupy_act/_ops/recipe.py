@@ -8,19 +8,19 @@ from .._core.catalogue import CATALOGUE
 from .._core.functions import function_of
 from .._core.results import PARAMETER
 from .._families.activation import ActivationBackward, ActivationForward
-from .._families.quantize import Quantize
+from .._families.quantize import Quantize, QuantizeBackward
 from .options import (
     CHECKS,
     COMMON_DEFAULTS,
     GATED_DEFAULTS,
     LATER_DEFAULTS,
     finite,
-    finite_positive,
     flag,
     gradient_names,
     is_array,
     number,
 )
+from .quantized import storage_fields
 
 FORMAT = 1
 NUMBER_SCALE = "row_scale"  # travels with the options when it is a plain number
@@ -158,27 +158,32 @@ def plain_call_and_parameters(text: str, /) -> tuple[str, ...]:
     return forward_call(text), *recipe_of(text).parameters
 
 
+def _wanted(recipe: Recipe, wrt: Any, return_output: Any) -> dict[str, Any]:
+    names = gradient_names(f"{recipe.name}: wrt", wrt)
+    return {
+        "wrt": names and tuple(PARAMETER + name if name in recipe.parameters else name for name in names),
+        "return_output": flag(f"{recipe.name}: return_output", return_output),
+    }
+
+
 def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any) -> str:
     recipe = recipe_of(text)
-    names = gradient_names(f"{recipe.name}: wrt", wrt)
-    return ActivationBackward(
-        **recipe.formula(options),
-        wrt=names and tuple(PARAMETER + name if name in recipe.parameters else name for name in names),
-        return_output=flag(f"{recipe.name}: return_output", return_output),
-    ).text
+    return ActivationBackward(**_wanted(recipe, wrt, return_output), **recipe.formula(options)).text
 
 
-def quantize_call(text: str, /, *, quant_scale: Any = None, **options: Any) -> str:
-    """The format's fields come with the options, each under its name with a "format." before it."""
-    recipe = recipe_of(text)
-    scaling = {key.removeprefix("format."): options.pop(key) for key in list(options) if key.startswith("format.")}
-    for key in ("out_dtype", "save_input"):
+def _quantizing_fields(recipe: Recipe, options: dict[str, Any], inapplicable: tuple[str, ...]) -> dict[str, Any]:
+    storage = storage_fields(recipe.name, options)
+    for key in inapplicable:
         if options.get(key) is not None:
             raise ValueError(f"{recipe.name}: {key} does not apply to quantize, got {options[key]!r}")
-    if (
-        quant_scale is not None
-        and not 2.0**-126 <= finite_positive(f"{recipe.name}: quant_scale", quant_scale) <= 2.0**126
-    ):
-        raise ValueError(f"{recipe.name}: quant_scale must be between 2**-126 and 2**126, got {quant_scale}")
-    fields: dict[str, Any] = recipe.formula(options) | {"order": "C"}  # FP8 products read their data row-major
-    return Quantize(**fields, **scaling, quant_scale=quant_scale and float(quant_scale)).text
+    return recipe.formula(options) | storage | {"order": "C"}  # FP8 products read their data row-major
+
+
+def quantize_call(text: str, /, **options: Any) -> str:
+    """`options` has the settings of the formats too."""
+    return Quantize(**_quantizing_fields(recipe_of(text), options, ("out_dtype", "save_input"))).text
+
+
+def quantize_backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any) -> str:
+    recipe = recipe_of(text)
+    return QuantizeBackward(**_quantizing_fields(recipe, options, ()), **_wanted(recipe, wrt, return_output)).text

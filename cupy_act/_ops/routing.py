@@ -9,7 +9,9 @@ from .._families.routing import Combine, Permute, Route
 from .._families.routing.family import MOST_EXPERTS, MOST_ROWS
 from .._frameworks import constant, run
 from .deltanet import _given, _Layer
+from .formats import AnyFormat
 from .options import whole_number
+from .quantized import Quantized
 
 
 @container
@@ -89,6 +91,12 @@ class PermuteOp(_Layer):
     ) -> Grads:
         """The gradient of x."""
         return self._backward(self._call, {"x": x, "dy": dy, **_indices(self.name, routing)}, wrt, return_output, out)
+
+    def quantize(
+        self, x: Any, routing: Routing, *, format: AnyFormat, quant_scale: Any = None, out: Quantized | None = None
+    ) -> Quantized:
+        """The forward call, stored as FP8 or FP4 in the same pass, as by an activation's `quantize`."""
+        return self._quantize(self._call, {"x": x, **_indices(self.name, routing)}, format, quant_scale, out)
 
 
 class CombineOp(_Layer):

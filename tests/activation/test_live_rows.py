@@ -8,7 +8,7 @@ from cupy_act._core.arrays import Spec, View
 from cupy_act._core.family import family_of
 from cupy_act._core.plan import Target
 from cupy_act._ops import recipe
-from cupy_act._ops.fp8 import scaling_of
+from cupy_act._ops.quantized import add_storage
 from tests.emulator import emulating
 from tests.fp8 import checks as fp8
 from tests.support import checks
@@ -152,7 +152,7 @@ def plan_of(kind, x, keeps=True, format=fp8.BLOCKS, **shapes):
         call = recipe.backward_call(ca.swiglu._text, wrt=None, return_output=False, **options)
         shapes["dy"] = (*x[:-1], x[-1] // 2)
     elif kind == "quantize":
-        options |= {f"format.{key}": value for key, value in scaling_of("swiglu", format).items()}
+        add_storage("swiglu", options, {}, format, None, None)
         call = recipe.quantize_call(ca.swiglu._text, **options)
     else:
         call = recipe.forward_call(ca.swiglu._text, **options)

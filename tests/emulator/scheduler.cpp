@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr int max_threads = 1024, stack_bytes = 128 << 10, max_shared = 48 << 10;
+constexpr int max_threads = 1024, stack_bytes = 128 << 10, max_shared = 64 << 10;
 enum State { runnable, at_barrier, at_exchange, done };
 
 struct Fiber {

@@ -66,13 +66,13 @@ class ActivationBackward(Formula, Backward):
         return super().outputs({n: Spec(s.shape, dtype) if n in ("x", "up") else s for n, s in inputs.items()})
 
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
-        return plan.backward(self._for(views["x"].dtype, views["dy"].dtype), views, kept, target)
+        return plan.backward(self.for_dtypes(views), views, kept, target)
 
     def compute(self, work: Work) -> None:
         from . import portable
 
         portable.activation(self, work)
 
-    def _for(self, x_dtype: str, dy_dtype: str) -> "ActivationBackward":
+    def for_dtypes(self, views: Views) -> "ActivationBackward":
         """FP8 codes of unknown origin stand for values of dy's dtype, in the arithmetic too."""
-        return self.replace(x_dtype=self.x_dtype or dy_dtype) if self._is_code(x_dtype) else self
+        return self.replace(x_dtype=self.x_dtype or views["dy"].dtype) if self._is_code(views["x"].dtype) else self

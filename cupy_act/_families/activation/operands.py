@@ -10,7 +10,7 @@ from ..._cuda import fields, groups, short_rows, tiling, transposing
 from ..._cuda.fields import ABSENT, C_TYPES, Field
 from ..._cuda.tiling import Bands, Columns, Tiling
 from ..._cuda.workspace import Workspace
-from .formula import Formula
+from .formula import SAVED_DTYPE, Formula
 from .parameters import Functors, parameters_in, per_expert
 
 _LIKE_X = ("x", "up", "dx", "dup", "saved_x", "saved_up")
@@ -27,11 +27,23 @@ class Operands:
     """Every array with rows is reduced to the same few outer axes, and every bias to [experts, W]."""
 
     def __init__(
-        self, formula: Formula, views: Views, kept: frozenset[str], target: Target, *, may_flatten: bool = True
+        self,
+        formula: Formula,
+        views: Views,
+        kept: frozenset[str],
+        target: Target,
+        *,
+        workspace: Workspace | None = None,
+        may_flatten: bool = True,
+        as_given: bool = False,
     ) -> None:
-        self.formula, self.target = formula, target
-        self.workspace = Workspace()
+        """`as_given` has the kernel visit every row under its own number, and access each array where it lies."""
+        self.formula, self.target, self.workspace = formula, target, workspace or Workspace()
         self.preparation: list[Launch] = []
+        self._offsets: View | None = None
+        if "dy" in views:  # an x of one byte was saved as FP8
+            codes = [name for name in ("x", "up") if name in views and views[name].itemsize == 1]
+            views = {**views, **{name: views[name]._replace(dtype=SAVED_DTYPE) for name in codes}}
         x = views["x"]
         self.math = math_dtype(formula.x_dtype or x.dtype)
         self.is_packed = formula.gated and "up" not in views
@@ -46,17 +58,18 @@ class Operands:
 
         by_row = {name: v.with_columns() for name, v in views.items() if name in _LIKE_X + _LIKE_Y + ("scale",)}
         by_row |= {name: _per_row(v, x.shape[:-1]) for name, v in views.items() if name in _PER_ROW}
-        self._arrange(by_row, may_flatten)
+        may_flatten &= not as_given
+        self._arrange(by_row, may_flatten, as_given)
         if may_flatten and len(by_row) == len(views):
             self._flatten()
-        self.transposed = self._transposed(kept)
-        self.short_rows = self._short_rows()
+        self.transposed = [] if as_given else self._transposed(kept)
+        self.short_rows = [] if as_given else self._short_rows()
         self.has_windows = bool(self.transposed or self.short_rows)
         # Whether the kernel need not visit padding rows. Windows always do.
-        writes_no_padding = bool(kept) and kept >= views.keys() & _RESULTS
+        writes_no_padding = bool(kept) and not as_given and kept >= views.keys() & _RESULTS
         self.skips_padding = bool(self.counts and self.rows) and writes_no_padding and not self.transposed
 
-    def _arrange(self, by_row: dict[str, View], may_flatten: bool) -> None:
+    def _arrange(self, by_row: dict[str, View], may_flatten: bool, as_given: bool) -> None:
         """Puts the axes in the first result's order in memory, as far as their meaning allows."""
         lead = next(name for name in ("dx", "dup", "y", "data", "x") if name in by_row)
         wide, given = [name for name in by_row if name in _LIKE_X + _LIKE_Y], by_row[lead]
@@ -68,7 +81,7 @@ class Operands:
         self.rows, self.rough_rows = math.prod(outer), tiling.rough_rows(tuple(outer))
         self.outer, self.views = tiling.merge_outer_axes(tuple(outer), by_row)
         in_given_order = self.views
-        if not (self.counts or self.is_per_expert):  # which go by a row's number
+        if not (self.counts or self.is_per_expert or as_given):  # which go by a row's number
             self.outer, self.views = transposing.sorted_rows(by_row, lead, wide)
         is_unmoved = by_row[lead] == given and self.views == in_given_order
         self.stretches = bool(outer) and is_unmoved and ("group_sizes" in self.given or self.has_plain_bands)
@@ -191,25 +204,27 @@ class Operands:
         return groups.slab_mask(self.given["row_counts"], self.slab_rows) if self.crosses_slabs(tiles) else ABSENT
 
     def bands(self, tiles: Tiling) -> Bands:
-        """Call once. Unless the bands are plain or interleaved, their height must be a power of two."""
+        """Unless the bands are plain or interleaved, their height must be a power of two."""
         if self.has_plain_bands or self.crosses_slabs(tiles):
             return tiling.plain_bands(tiles)
         if self.counts and self.skips_padding and tiles.interleaved:
             is_few = math.prod(self.counts.shape) <= groups.FEW_GROUPS and tiles.threads >= tiling.WARP
-            offsets = None if is_few else self._offsets(self.counts)
+            offsets = None if is_few else self.offsets(self.counts)
             return groups.live_rows(self.counts, offsets, self.slab_rows, self.is_per_expert, tiles)
         if "group_sizes" not in self.given:
             *slabs, slab_rows, _ = self.given["x"].shape
             return groups.slab_bands(self.counts, math.prod(slabs), slab_rows, tiles.height)
-        offsets = self._offsets(self.given["group_sizes"])
+        offsets = self.offsets(self.given["group_sizes"])
         if self.is_per_expert:
             return groups.group_bands(offsets, tiles.height)
         return tiling.even_bands(tiles.height, fields.values(offsets.from_column(offsets.shape[0] - 1)))
 
-    def _offsets(self, counts: View) -> View:
-        launch, offsets = groups.offsets_of(counts, self.workspace, self.index_type, slab_rows=self.slab_rows)
-        self.preparation.append(launch)
-        return offsets
+    def offsets(self, counts: View) -> View:
+        """The first call adds the launch that makes them to the plan."""
+        if self._offsets is None:
+            launch, self._offsets = groups.offsets_of(counts, self.workspace, self.index_type, slab_rows=self.slab_rows)
+            self.preparation.append(launch)
+        return self._offsets
 
     @property
     def index_type(self) -> str:

@@ -8,8 +8,8 @@ from ..._core.plan import Plan, Target
 from ..._cuda import fields, summing, tiling
 from ..._cuda.fields import ABSENT, Field
 from ..._cuda.tiling import Bands, Columns, Tiling
-from ..._cuda.workspace import Sum, zeroing
-from .formula import SAVED_DTYPE, Formula
+from ..._cuda.workspace import Sum, Workspace, zeroing
+from .formula import Formula
 from .operands import Operands
 from .parameters import Parameter
 
@@ -21,7 +21,7 @@ SHORT_ROWS_SUMMING_RESIDENT = 512  # in a backward pass that sums short rows dow
 LIVE_FORWARD_WAVES, LIVE_BACKWARD_WAVES = 16, 32
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """What a backward call adds up."""
 
     each_row: bool  # for dscale
@@ -32,7 +32,7 @@ class _Sums(NamedTuple):
     shared: bool  # and whether any is not
 
     @classmethod
-    def of(cls, operands: Operands) -> "_Sums":
+    def of(cls, operands: Operands) -> "Sums":
         views = operands.given
         all_rows = "drow_scale" in views and not views["drow_scale"].shape and len(views["x"].shape) > 1
         learned = [parameter for parameter in operands.parameters.values() if parameter.gradient]
@@ -85,16 +85,18 @@ def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
     return tiling.with_turns(tiling.independent(columns, block_threads), turns, rows, target), resident
 
 
-def backward(formula: Formula, views: Views, kept: frozenset[str], target: Target) -> Plan:
-    codes = {
-        name: v._replace(dtype=SAVED_DTYPE) for name, v in views.items() if name in ("x", "up") and v.itemsize == 1
-    }
-    operands = Operands(formula, {**views, **codes}, kept, target)
-    sums = _Sums.of(operands)
-    tiles, resident = _backward_tiling(operands, sums, kept)
-    bands = operands.bands(tiles)
+class Results(NamedTuple):
+    """Where a launch that has kernels/activation_backward.cuh's Backward leaves what it computes."""
 
-    dx = [operands.views.get(name) for name in ("dx", "dup")]
+    members: dict[str, Field]
+    constants: dict[str, bool]
+    shared_bytes: int
+    partials: dict[str, View]
+
+
+def results_of_backward(operands: Operands, tiles: Tiling, bands: Bands, kept: frozenset[str]) -> Results:
+    """Adds their sums to the workspace."""
+    sums, dx = Sums.of(operands), [operands.views.get(name) for name in ("dx", "dup")]
     dbias = [_bias_sums(operands, name, bands) for name in ("dbias", "dup_bias")]
     members = {
         "dx": operands.pair(dx[0], dx[1], tiles),
@@ -104,17 +106,30 @@ def backward(formula: Formula, views: Views, kept: frozenset[str], target: Targe
         **_scale_sums(operands, tiles, bands, sums.all_rows, "drow_scale" in kept),
     }
     # Shared memory serves one sum after another.
-    summed_together = 1 + formula.gated if sums.biases else any(p.has_columns for p in sums.parameters)
+    summed_together = 1 + operands.formula.gated if sums.biases else any(p.has_columns for p in sums.parameters)
     values_per_thread = tiles.columns.per_thread * summed_together or (sums.down or sums.each_row)
+    shared_bytes = tiles.threads * values_per_thread * ITEMSIZE[operands.math]
+    constants = {"keep_y": "y" in kept, "keep_dscale": "drow_scale" in kept}
+    return Results(members, constants, shared_bytes, _parameter_sums(operands, tiles, bands))
+
+
+def backward(
+    formula: Formula, views: Views, kept: frozenset[str], target: Target, workspace: Workspace | None = None
+) -> Plan:
+    operands = Operands(formula, views, kept, target, workspace=workspace)
+    sums = Sums.of(operands)
+    tiles, resident = _backward_tiling(operands, sums, kept)
+    bands = operands.bands(tiles)
+    results = results_of_backward(operands, tiles, bands, kept)
     launch = operands.launch(
         "activation_backward",
         tiles,
         bands,
-        members,
-        {"keep_y": "y" in kept, "keep_dscale": "drow_scale" in kept},
-        shared_bytes=tiles.threads * values_per_thread * ITEMSIZE[operands.math],
+        results.members,
+        results.constants,
+        shared_bytes=results.shared_bytes,
         resident=resident,
-        partials=_parameter_sums(operands, tiles, bands),
+        partials=results.partials,
     )
     is_zeroed = operands.skips_padding and sums.each_row and "drow_scale" not in kept
     finish = operands.workspace.add_up(target)
@@ -127,14 +142,14 @@ def _turns(operands: Operands, kept: frozenset[str]) -> int:
     return 4 if is_costly else 1
 
 
-def _resident_threads(formula: Formula, columns: Columns, sums: _Sums, *, loops: bool) -> int:
+def _resident_threads(formula: Formula, columns: Columns, sums: Sums, *, loops: bool) -> int:
     """As many as leave each thread the registers that it needs."""
     if not (loops or sums.biases or sums.parameters):
         return 1024 if columns.is_scattered else 1280
     return (768 if formula.gated else 1024) - 256 * (columns.is_scattered or sums.biases)
 
 
-def _backward_tiling(operands: Operands, sums: _Sums, kept: frozenset[str]) -> tuple[Tiling, int]:
+def _backward_tiling(operands: Operands, sums: Sums, kept: frozenset[str]) -> tuple[Tiling, int]:
     """The tiles, and how many threads a multiprocessor should hold."""
     formula, target, columns = operands.formula, operands.target, operands.columns()
     if operands.has_windows:
@@ -160,17 +175,28 @@ def _backward_tiling(operands: Operands, sums: _Sums, kept: frozenset[str]) -> t
     return tiles, _resident_threads(formula, tiles.columns, sums, loops=tiles.height > tiles.down)
 
 
-def _in_summing_bands(operands: Operands, tiles: Tiling, sums: _Sums) -> Tiling:
+def summing_tiling(operands: Operands, columns: Columns, sums: Sums) -> tuple[Tiling, int]:
+    """Like `_backward_tiling`, for these columns and a call with sums down the rows that visits all rows in place."""
+    tiles = tiling.narrow(columns, summing.SUMMING_LANES, operands.rows, operands.target)
+    tiles = _in_summing_bands(operands, tiles, sums)
+    return tiles, _resident_threads(operands.formula, columns, sums, loops=tiles.height > tiles.down)
+
+
+def band_values(operands: Operands, tiles: Tiling, sums: Sums) -> int:
+    """How many partial sums each band leaves."""
+    of_biases = operands.width * (1 + operands.formula.gated) * (sums.biases or sums.all_rows)
+    return of_biases + sum(operands.width if parameter.has_columns else tiles.tiles for parameter in sums.parameters)
+
+
+def _in_summing_bands(operands: Operands, tiles: Tiling, sums: Sums) -> Tiling:
     """For sums down the rows, of which each band leaves its part in the workspace."""
-    target, learned = operands.target, sums.parameters
-    band_values = operands.width * (1 + operands.formula.gated) * (sums.biases or sums.all_rows)
-    band_values += sum(operands.width if parameter.has_columns else tiles.tiles for parameter in learned)
-    if learned:
+    target = operands.target
+    if sums.parameters:
         # The grid should be whole waves. The target counts two blocks for each multiprocessor, but more may fit.
         resident = _resident_threads(operands.formula, tiles.columns, sums, loops=True)
         _, blocks = tiles.launch_bounds(operands.leaving_room_for_parameters(resident, tiles.columns))
         target = target._replace(summing_blocks=target.summing_blocks * blocks // 2)
-    sizes = operands.rows, band_values * ITEMSIZE[operands.math], target
+    sizes = operands.rows, band_values(operands, tiles, sums) * ITEMSIZE[operands.math], target
     tall = summing.in_tall_bands(tiles, *sizes)
     if tiles.window:  # a band is whole windows
         tall = tiles._replace(height=max(tall.height, tiles.window), ahead=tall.ahead and tiles.window)

@@ -107,5 +107,6 @@ def activation(formula: Formula, work: Work) -> None:
     layout = Layout.of(formula, work)
     if work.inputs["x"].dtype not in FLOATS:
         work.arrays |= {n: work.xp.reinterpret(work.arrays[n], SAVED_DTYPE) for n in ("x", "up") if n in work.inputs}
-    wanted = tuple([part for name in work.results for part in layout.writes[name].parts or [name]])
+    results = [name for name in work.results if name in layout.writes]  # a call that quantises has others too
+    wanted = tuple([part for name in results for part in layout.writes[name].parts or [name]])
     work.map(layout.grid(work), layout.reads, layout.writes, functools.partial(layout.evaluate, wanted))

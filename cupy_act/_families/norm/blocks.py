@@ -85,9 +85,9 @@ class Norms:
         affordable = rows.target.partial_sum_bytes // max(rows.rows * rows.groups * 2 * ITEMSIZE[rows.math], 1)
         wanted = ceil_div(4 * rows.target.busy_blocks, max(tiles.bands(rows.rows) * rows.groups, 1))
         pieces = max(min(wanted, tiles.tiles // SWEEP_TURNS, affordable), 1)
-        return self._side_by_side(tiles, pieces), pieces
+        return self.side_by_side(tiles, pieces), pieces
 
-    def _side_by_side(self, tiles: Tiling, tiles_per_group: int = 0) -> Tiling:
+    def side_by_side(self, tiles: Tiling, tiles_per_group: int = 0) -> Tiling:
         """The groups as one long row, as norm_tile.cuh expects them."""
         threads = self.rows.groups * (tiles_per_group or tiles.tiles) * tiles.across
         return tiles._replace(columns=tiles.columns._replace(threads=threads))
@@ -102,7 +102,7 @@ class Norms:
 
     def _plain(self, tiles: Tiling) -> Blocks:
         """The blocks for tiles whose threads hold so few columns that registers are no concern."""
-        rows, tiles = self.rows, self._side_by_side(tiles)
+        rows, tiles = self.rows, self.side_by_side(tiles)
         if self.sums_columns:
             return Blocks(summing.in_interleaved_bands(tiles, rows.rows, self.band_bytes, rows.target), 512)
         return Blocks(rows.prefetching(tiles), 1280 if self.is_backward else 1536)
@@ -132,7 +132,7 @@ class Norms:
         ahead = rows.target.prefetch_bytes // (row_bytes * height) * height
         if ahead and bands:
             ahead = bands * height  # the block's own next rows
-        tiles = self._side_by_side(tiles._replace(down=threads // tiles.across, height=height, ahead=ahead), 1)
+        tiles = self.side_by_side(tiles._replace(down=threads // tiles.across, height=height, ahead=ahead), 1)
         return Blocks(
             tiles, per_processor=per_processor, recomputes=True, holds_one_row=True, slices=Slices(bands, warps_down)
         )
@@ -154,7 +154,7 @@ class Norms:
         down = tiling.rows_down(across, threads if self.sums_columns else tiling.SMALL_BLOCK_THREADS)
         while down > 1 and down * across * columns.per_thread * ITEMSIZE[rows.math] > _SHARED_BYTES:
             down //= 2  # the rows' sums of columns meet in shared memory
-        tiles = self._side_by_side(Tiling(columns, across, down, down, WARP))
+        tiles = self.side_by_side(Tiling(columns, across, down, down, WARP))
         per_processor = max(_blocks_that_fit(tiles.threads, held + self.spare), 1)
         if self.sums_columns:
             tiles = self._in_one_span(tiles, per_processor)

@@ -14,7 +14,7 @@ from .blocks import Blocks, Norms
 from .formula import LIKE_X, Norm, is_grouped
 
 
-def _by_group(weight: View | None) -> View | None:
+def by_group(weight: View | None) -> View | None:
     return weight.with_columns() if weight and len(weight.shape) == 2 else as_row(weight)
 
 
@@ -22,13 +22,13 @@ def _dweight_of_band(rows: DenseRows, dweight: View | None, blocks: Blocks) -> V
     """A row for each group of each band. A single band's sums are the result."""
     bands = blocks.partial_rows(rows.rows)
     if dweight is None or bands == 1:
-        return _by_group(dweight)
+        return by_group(dweight)
     partials = rows.workspace.partials_for(dweight, bands, rows.math)
     assert partials is not None
     return partials.reshaped((bands * rows.groups, rows.width), (rows.width * partials.itemsize, partials.itemsize))
 
 
-def _launch(name: str, formula: Norm, norms: Norms, blocks: Blocks, members: Mapping[str, Field]) -> Launch:
+def launch(name: str, formula: Norm, norms: Norms, blocks: Blocks, members: Mapping[str, Field]) -> Launch:
     rows, tiles, function = norms.rows, blocks.tiles, function_of(formula.function)
     shared = {
         "weight": fields.matrix(norms.weight, tiles.columns.chunk),
@@ -45,7 +45,7 @@ def _launch(name: str, formula: Norm, norms: Norms, blocks: Blocks, members: Map
     if blocks.slices:
         constants["loops"] = blocks.slices.bands > 0
         shared["step"] = fields.integer(blocks.slices.bands * tiles.height)
-    launch = rows.launch(
+    made = rows.launch(
         name,
         tiles,
         {**shared, **members},
@@ -55,12 +55,12 @@ def _launch(name: str, formula: Norm, norms: Norms, blocks: Blocks, members: Map
         resident=blocks.resident,
     )
     if blocks.slices:
-        launch = launch._replace(shared_bytes=2 * tiles.down * ITEMSIZE[rows.math])
+        made = made._replace(shared_bytes=2 * tiles.down * ITEMSIZE[rows.math])
         if count := blocks.slices.bands * rows.groups:
-            launch = launch._replace(blocks=lambda _: count)
+            made = made._replace(blocks=lambda _: count)
     if not blocks.per_processor:
-        return launch
-    return launch._replace(kernel=launch.kernel._replace(launch_bounds=(tiles.threads, blocks.per_processor)))
+        return made
+    return made._replace(kernel=made.kernel._replace(launch_bounds=(tiles.threads, blocks.per_processor)))
 
 
 def _first_pass(formula: Norm, norms: Norms, row_sums: View) -> list[Launch]:
@@ -70,23 +70,29 @@ def _first_pass(formula: Norm, norms: Norms, row_sums: View) -> list[Launch]:
         sums_of_piece = rows.workspace.take((count * pieces, 2), rows.math)
         between.sums.append(Sum(sums_of_piece, row_sums, segments=count))
     members = {"pieces": fields.integer(pieces), "sums_of_piece": fields.values(sums_of_piece)}
-    return [_launch("norm_row_sums", formula, norms, Blocks(tiles), members), *between.add_up(rows.target)]
+    return [launch("norm_row_sums", formula, norms, Blocks(tiles), members), *between.add_up(rows.target)]
+
+
+def row_sums(formula: Norm, norms: Norms, blocks: Blocks) -> tuple[list[Launch], dict[str, Field]]:
+    """The first of two passes, if there are two, and the members that a kernel needs to normalise a row."""
+    rows = norms.rows
+    sums = rows.workspace.take((rows.rows * rows.groups, 2), rows.math) if blocks.two_passes else None
+    members = {
+        "row_sums": fields.values(sums),
+        "eps": fields.real(formula.eps, rows.math),
+        "mean_factor": fields.real(formula.mean_factor(rows.width), rows.math),
+    }
+    return _first_pass(formula, norms, sums) if sums else [], members
 
 
 def norm(formula: Norm, views: Views, target: Target) -> Plan:
     rows = DenseRows(views, LIKE_X, target, is_grouped(views))
-    norms = Norms(rows, _by_group(views.get("weight")), "dy" in views, "dweight" in views)
+    norms = Norms(rows, by_group(views.get("weight")), "dy" in views, "dweight" in views)
     blocks = norms.blocks()
-    row_sums = rows.workspace.take((rows.rows * rows.groups, 2), rows.math) if blocks.two_passes else None
-    launches = _first_pass(formula, norms, row_sums) if row_sums else []
+    launches, members = row_sums(formula, norms, blocks)
     # Going forward, x f(gate) takes no more registers than x and the gate did.
     recomputes = blocks.recomputes and (norms.is_backward or not formula.gate_before_norm)
     dweight = _dweight_of_band(rows, views.get("dweight"), blocks)
-    members = {
-        "row_sums": fields.values(row_sums),
-        "eps": fields.real(formula.eps, rows.math),
-        "mean_factor": fields.real(formula.mean_factor(rows.width), rows.math),
-        "dweight_of_band": fields.matrix(dweight, blocks.tiles.columns.chunk),
-        "zero": fields.integer(0) if recomputes else ABSENT,
-    }
-    return rows.plan(*launches, _launch("norm", formula, norms, blocks, members), sums_columns=norms.sums_columns)
+    members["dweight_of_band"] = fields.matrix(dweight, blocks.tiles.columns.chunk)
+    members["zero"] = fields.integer(0) if recomputes else ABSENT
+    return rows.plan(*launches, launch("norm", formula, norms, blocks, members), sums_columns=norms.sums_columns)

@@ -1,5 +1,6 @@
-"""Activations stored as FP8, and the way back."""
+"""Results stored as FP8 or FP4, and the way back."""
 
-from .family import Dequantize, Quantize
+from .family import Dequantize, Quantize, QuantizeBackward, QuantizeNorm, QuantizePermute
+from .format import Format
 
-__all__ = ["Dequantize", "Quantize"]
+__all__ = ["Dequantize", "Format", "Quantize", "QuantizeBackward", "QuantizeNorm", "QuantizePermute"]

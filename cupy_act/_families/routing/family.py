@@ -42,7 +42,7 @@ class Route(Family):
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
         return "group_sizes", "rows", "choices", *("ends",) * self.with_ends
 
-    def fixed_workspace_bytes(self) -> int:
+    def workspace_of(self, inputs: Specs) -> int:
         return 4 * self.experts * plan.MOST_SORTING_BLOCKS
 
     def out_label(self, result: str) -> str:

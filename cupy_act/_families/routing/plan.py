@@ -6,8 +6,8 @@ from ..._core.arrays import VECTOR_BYTES, Views, ceil_div, round_up
 from ..._core.dtypes import ITEMSIZE, math_dtype
 from ..._core.plan import Launch, Plan, Target
 from ..._cuda import fields, tiling
-from ..._cuda.fields import C_TYPES
-from ..._cuda.tiling import WARP, Columns
+from ..._cuda.fields import C_TYPES, Field
+from ..._cuda.tiling import WARP, Columns, Tiling
 from ..._cuda.workspace import Workspace
 
 _SHARED_COUNTS = 12288  # 48 KB
@@ -40,7 +40,7 @@ def route(views: Views, align: int, target: Target) -> Plan:
     results = {name: fields.values(views.get(name)) for name in ("group_sizes", "rows", "choices", "ends")}
     results |= {"blocks": fields.integer(blocks), "row_count": fields.integer(rows), "align": fields.divisor(align)}
 
-    def launch(name: str, members: dict[str, fields.Field], shared_counts: int) -> Launch:
+    def launch(name: str, members: dict[str, Field], shared_counts: int) -> Launch:
         bounds = tiling.MAX_THREADS, 1
         kernel, parts = fields.specialise(name, types={}, constants={}, fields=members, launch_bounds=bounds)
         return Launch(kernel, parts, lambda _: blocks, (WARP, warps), 4 * shared_counts)
@@ -52,14 +52,19 @@ def route(views: Views, align: int, target: Target) -> Plan:
 def move(views: Views, moves: Moves, target: Target) -> Plan:
     launches = []
     if moves.spread[1] in views or "dprobs" in views:
-        launches.append(_traversal("spread_rows", views, moves.spread[0], moves.spread[1], target))
+        launches.append(traversal("spread_rows", views, moves.spread[0], moves.spread[1], target))
     if moves.gather[1] in views:
-        launches.append(_traversal("gather_rows", views, moves.gather[1], moves.gather[0], target))
+        launches.append(traversal("gather_rows", views, moves.gather[1], moves.gather[0], target))
     return Plan(tuple(launches), views["rows"].shape[0])
 
 
-def _traversal(name: str, views: Views, by_token: str, by_row: str, target: Target) -> Launch:
-    """A thread takes some columns of one token, and goes through that token's choices."""
+def traversal(
+    name: str, views: Views, by_token: str, by_row: str, target: Target, quantized: tuple[Tiling, Field] | None = None
+) -> Launch:
+    """A thread takes some columns of one token, and goes through that token's choices.
+
+    A store that quantises the rows takes the place of `by_row`, and brings its own tiles.
+    """
     (tokens, top), (rows,), width = views["rows"].shape, views["choices"].shape, views["x"].shape[-1]
     spreads = name == "spread_rows"
     takes_products = spreads and "dprobs" in views
@@ -70,7 +75,9 @@ def _traversal(name: str, views: Views, by_token: str, by_row: str, target: Targ
 
     one_vector = VECTOR_BYTES // views["x"].itemsize
     columns = Columns.spread(width, tiling.common_chunk(arrays.values(), one_vector), one_vector)
-    if takes_products:  # one block takes the whole row, in turns
+    if quantized:
+        tiles, columns = quantized[0], quantized[0].columns
+    elif takes_products:  # one block takes the whole row, in turns
         tiles = tiling.reducing_rows(columns, tiling.BLOCK_THREADS)
         tiles = tiles._replace(columns=columns._replace(threads=tiles.across))
     else:
@@ -97,11 +104,12 @@ def _traversal(name: str, views: Views, by_token: str, by_row: str, target: Targ
             **{role: fields.matrix(arrays.get(role), columns.chunk) for role in roles},
             **{own: fields.values(views.get(own)) for own in ("probs", "expert_ids", "row_scale")},
             "experts": fields.integer(views["bias"].shape[0]) if "bias" in views else fields.ABSENT,
-            "choice_of": fields.values(views["choices"] if spreads and by_row in views else None),
+            "choice_of": fields.values(views["choices"] if spreads and (by_row in views or quantized) else None),
+            "store": quantized[1] if quantized else fields.ABSENT,
             "dprobs": fields.values(views["dprobs"] if takes_products else None),
         },
         constants={"per_choice": per_choice, "in_flight": in_flight, "loops": takes_products},
-        shared_bytes=WARP * ITEMSIZE[math_type] if takes_products else 0,
+        shared_bytes=WARP * ITEMSIZE[math_type] if takes_products or quantized else 0,
     )
     blocks = launch.blocks(grid_rows)
     return launch._replace(blocks=lambda _: blocks)

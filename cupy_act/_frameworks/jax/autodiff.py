@@ -38,8 +38,8 @@ def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arra
     everything = differentiable(training, arrays)
     results = {name: everything[name] for name in results_of(family, specs_of(arrays))}
     saved = {name: everything.get(f"saved_{name}", array) for name, array in arrays.items()}
-    # A call without a y, as quantize is, gives all its results tangents that raise when used.
-    carriers = family.carriers() if "y" in results else [n for n in results if str(results[n].dtype) not in INTEGERS]
+    # A call that quantises has no carrier. All its results get tangents that raise when used.
+    carriers = family.carriers() or [n for n in results if str(results[n].dtype) not in INTEGERS]
     types = _types_of({name: results[name] for name in carriers})
 
     def push(saved: Arrays, tangents: Arrays) -> Arrays:

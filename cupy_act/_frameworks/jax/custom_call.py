@@ -36,11 +36,11 @@ def specs_of(arrays: Mapping[str, Any]) -> dict[str, Spec]:
 def results_of(family: Family, inputs: Specs) -> dict[str, Spec]:
     results = family.results(inputs, {})
     for name, spec in results.items():
-        if spec.strides is not None:
+        if spec.strides is not None and name not in family.may_be_dense(inputs):
             raise ValueError(f"{family.name}: JAX arrays have no strides, so {name} must have a row-major layout")
         if jax.dtypes.canonicalize_dtype(NUMPY[spec.dtype]) != NUMPY[spec.dtype]:
             raise TypeError(f"{family.name}: {name} can have dtype {spec.dtype} only with jax_enable_x64")
-    return results
+    return {name: Spec(spec.shape, spec.dtype) for name, spec in results.items()}
 
 
 def varying_axes(array: Any) -> frozenset[Any]:
@@ -126,8 +126,8 @@ def workspace_bound(family: Family, inputs: Specs, target: Target) -> Any:
     x = inputs["x"].shape
     groups = sum(math.prod(inputs[name].shape) for name in (family.counts - family.row_ids) & inputs.keys())
     # Alignment, each group's offset, and two sums for each row that is too wide for a thread block.
-    bound = family.fixed_workspace_bytes() + 1024 + 8 * groups + math.prod(x) // 64
-    if family.is_gradient:
+    bound = family.workspace_of(inputs) + 1024 + 8 * groups + math.prod(x) // 64
+    if "dy" in inputs:
         labels, results = family.axes(inputs).labels, results_of(family, inputs)
         sums = [spec for name, spec in results.items() if len(x) < 2 or labels[name] != labels["x"]]
         if sums:

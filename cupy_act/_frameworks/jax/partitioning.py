@@ -25,7 +25,7 @@ from jax.interpreters import mlir
 
 from ..._core.arrays import Specs
 from ..._core.family import Family, family_of
-from ..._families.quantize import Dequantize
+from ..._families.quantize import Dequantize, Format
 from ..registry import Arrays
 from .custom_call import bind, call_locally, describe, is_symbolic, new_primitive, results_of, specs_of
 from .sharding import Split, fitted, mesh_of, typed_split
@@ -202,7 +202,7 @@ def _partition(shapes: Any, shardings: Any, result_shape: Any, _: Any, text: byt
 
 def _rehearse() -> None:
     """Partitions a tiny call, since a private function may keep its name and change its arguments."""
-    call = Dequantize(name="dequantize", code="float8_e4m3fn", block=32, exponents=True).text
+    call = Dequantize(name="dequantize", stored_as=Format("float8_e4m3fn", 32, "float8_e8m0fnu")).text
     text = json.dumps({"call": call, "inputs": ["scale", "x"], "platform": "cpu", "devices": 2}).encode()
     shape, rows = _private.Shape.array_shape(np.dtype("uint8"), (2, 1)), _private.HloSharding.iota_tile([2, 1])
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # the caller's may have another size

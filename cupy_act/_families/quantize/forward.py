@@ -1,17 +1,17 @@
-"""The CUDA plans of quantising and dequantising."""
+"""The CUDA plans of an activation that is quantised along its rows."""
 
 import math
 
-from ..._core.arrays import VECTOR_BYTES, View, Views, ceil_div
-from ..._core.plan import Launch, Plan, Target
+from ..._core.arrays import VECTOR_BYTES, ceil_div
+from ..._core.plan import Launch, Plan
 from ..._cuda import fields, tiling
-from ..._cuda.fields import ABSENT, C_TYPES, Field
 from ..._cuda.tiling import MAX_THREADS, Columns, Tiling
 from ..activation.formula import Formula
 from ..activation.operands import Operands
 from ..activation.plan import live_resident_threads
-from .scaling import Scaling
+from .stores import Store, Stores, block_columns
 
+FP4_COLUMNS, FP4_RESIDENT = 16, 1280  # of a thread, and threads on a multiprocessor
 # A wide row that is read element by element: each thread takes its columns in pieces.
 PIECES, PIECE_COLUMNS = 4, 9
 PIECES_RESIDENT = 1024  # threads on a multiprocessor, at most
@@ -26,26 +26,32 @@ _MOST_HELD_VECTORS = 8 * 512  # of a row, in a block's registers
 _MOST_HELD_TWICE = 16 << 10  # bytes of gates that a block has registers for while it loads its next rows too
 
 
-def quantize(
-    formula: Formula, scaling: Scaling, quant_scale: float | None, views: Views, kept: frozenset[str], target: Target
-) -> Plan:
-    with_rows = {**views, "data": views["data"]._replace(dtype=scaling.code)}
-    for name in ("amax", "quant_scale", *(() if scaling.is_per_row else ("scale",))):
-        with_rows.pop(name, None)
-    operands = Operands(formula, with_rows, kept, target, may_flatten=scaling.block == "tensor")
-    if scaling.block == "tensor":
-        return _tensor_plan(operands, scaling, quant_scale, views)
+def plan(formula: Formula, stores: Stores) -> Plan:
+    (store,) = stores.all
+    format, by_row = store.format, {"data": store.arrays["data"]}
+    if format.has_row_scales:
+        by_row["scale"] = store.arrays["scale"]
+    views, may_flatten = stores.plain_views | by_row, format.block == "tensor"
+    operands = Operands(formula, views, stores.kept, stores.target, workspace=stores.workspace, may_flatten=may_flatten)
+    if format.block == "row":
+        return stores.finished(_row_plan(operands, store))
+    tiles, resident = _tensor_tiling(operands) if format.block == "tensor" else _block_tiling(operands, store)
+    bands = operands.bands(tiles)
 
-    name, pieces, amaxes = "quantize_rows", 1, None
-    if isinstance(scaling.block, int):
-        # Swizzled scales have a filler, unless they are whole tiles. Every row takes part in zeroing it.
-        name, has_filler = (
-            "quantize_blocks",
-            math.prod(views["scale"].shape) != operands.rows * scaling.blocks(operands.width),
-        )
-        follows_live_rows = operands.skips_padding and "scale" in kept and not has_filler
-        tiles, resident = _block_tiling(operands, scaling.block, follows_live_rows)
-    elif 0 < operands.rough_rows < _FEW_HUGE_ROWS and operands.columns().threads >= _HUGE_ROW_VECTORS:
+    def of_pass(is_first: bool) -> list[Launch]:
+        members = {"store": _field(operands, store, tiles, is_first)}
+        return [operands.launch("quantize_blocks", tiles, bands, members, {}, resident=resident)]
+
+    return stores.finished(operands.plan(*stores.launches(of_pass)))
+
+
+def _field(operands: Operands, store: Store, tiles: Tiling, is_first_pass: bool = False) -> fields.Field:
+    return store.field(is_first_pass, tiles.columns.chunk, tiles.columns.per_thread, tiles.row_lanes, operands.views)
+
+
+def _row_plan(operands: Operands, store: Store) -> Plan:
+    pieces, amaxes = 1, None
+    if 0 < operands.rough_rows < _FEW_HUGE_ROWS and operands.columns().threads >= _HUGE_ROW_VECTORS:
         tiles, resident = _shared_row_tiling(operands), 1024
         amaxes = operands.workspace.take((operands.rows, tiles.tiles), "int32")
     elif _is_read_in_pieces(operands):
@@ -53,51 +59,49 @@ def quantize(
     else:
         tiles, resident = _row_tiling(operands)
     sweeps = tiles.tiles * tiles.across * tiles.columns.per_thread < operands.width
-    if name == "quantize_rows" and operands.skips_padding and not amaxes:
+    if operands.skips_padding and not amaxes:
         tiles, resident = _over_live_rows(operands, tiles, resident, sweeps)
-    elif name == "quantize_rows" and not (sweeps or amaxes or tiles.ahead):
+    elif not (sweeps or amaxes or tiles.ahead):
         tiles = operands.prefetching(tiles)
-    members = {
-        "data": fields.matrix(operands.views["data"], tiles.columns.chunk),
-        "scales": _scales(scaling, operands.views.get("scale", views["scale"]), operands.width),
-        "amax_floor": fields.real(scaling.amax_floor, "float32"),
-        "amaxes": fields.values(amaxes),
-    }
-    keeps = {"keep_data": "data" in kept, "keep_scale": "scale" in kept}
-    bands = operands.bands(tiles)
+    members, bands = {"store": _field(operands, store, tiles), "amaxes": fields.values(amaxes)}, operands.bands(tiles)
     launches = [
         operands.launch(
-            name,
+            "quantize_rows",
             tiles,
             bands,
             members,
-            {"pow2": scaling.pow2, "sweeps": sweeps, "pieces": pieces, "finds_amax": finds_amax, **keeps},
-            types={"Code": C_TYPES[scaling.code]},
-            shared_bytes=4 * tiling.WARP * (name == "quantize_rows"),
+            {"sweeps": sweeps, "pieces": pieces, "finds_amax": finds_amax},
+            shared_bytes=4 * tiling.WARP,
             resident=resident,
         )
         for finds_amax in ((True, False) if amaxes else (False,))
     ]
-    return operands.plan(*launches, stretches=scaling.scale_layout == "row_major" and not amaxes)
+    return operands.plan(*launches, stretches=not amaxes)
 
 
-def _block_columns(operands: Operands, block: int, per_thread: int) -> Columns:
-    """Each block is one strip."""
-    chunk, strip = operands.columns().chunk, block // per_thread
-    return Columns(operands.width, chunk, per_thread // chunk, strip, max(ceil_div(operands.width, block), 1) * strip)
-
-
-def _block_tiling(operands: Operands, block: int, follows_live_rows: bool) -> tuple[Tiling, int]:
+def _tensor_tiling(operands: Operands) -> tuple[Tiling, int]:
     """The tiles, and how many threads a multiprocessor should hold."""
-    columns = _block_columns(operands, block, 8 if operands.formula.gated else 16)
+    if not operands.transposed:
+        return operands.prefetching(tiling.reducing_rows(operands.columns(2), tiling.BLOCK_THREADS)), 1536
+    tiles = operands.windowed()
+    return tiles, operands.window_resident_threads(tiles)
+
+
+def _block_tiling(operands: Operands, store: Store) -> tuple[Tiling, int]:
+    format, chunk = store.format, operands.columns().chunk
+    per_thread, resident = (FP4_COLUMNS, FP4_RESIDENT) if format.is_fp4 else (8 if operands.formula.gated else 16, 2048)
+    columns = block_columns(format, operands.width, chunk, per_thread)
     if operands.transposed:
         tiles = operands.windowed(columns)
         return tiles, operands.window_resident_threads(tiles)
-    if not follows_live_rows:
-        return operands.prefetching(tiling.reducing_rows(columns, tiling.BLOCK_THREADS)), 2048
-    resident = live_resident_threads(operands, columns)
-    if block == 128 and columns.per_thread == columns.chunk and not (operands.biases or operands.parameters):
-        columns, resident = _block_columns(operands, block, LIVE_BLOCK_COLUMNS), LIVE_BLOCK_RESIDENT
+    # Swizzled scales have a filler, unless they are whole tiles. Every row takes part in zeroing it.
+    scales = math.prod(store.arrays["scale"].shape)
+    has_filler = format.layout == "swizzled" and scales != operands.rows * format.blocks(operands.width)
+    if has_filler or not (operands.skips_padding and "scale" in store.kept):
+        return operands.prefetching(tiling.reducing_rows(columns, tiling.BLOCK_THREADS)), resident
+    resident = LIVE_BLOCK_RESIDENT if format.is_fp4 else live_resident_threads(operands, columns)
+    if format.block == 128 and columns.per_thread == columns.chunk and not (operands.biases or operands.parameters):
+        columns, resident = block_columns(format, operands.width, chunk, LIVE_BLOCK_COLUMNS), LIVE_BLOCK_RESIDENT
     return operands.over_live_rows(tiling.reducing_rows(columns, tiling.BLOCK_THREADS), resident), resident
 
 
@@ -170,75 +174,3 @@ def _cache_holds_a_wave(operands: Operands) -> bool:
     """Of one row for each multiprocessor. So little is written meanwhile that it holds more than usual."""
     row_bytes = operands.width * (1 + operands.formula.gated) * operands.views["x"].itemsize
     return not operands.has_padding and 0 < operands.target.processors * row_bytes <= 3 * operands.target.prefetch_bytes
-
-
-def _scales(scaling: Scaling, view: View, width: int) -> Field:
-    if scaling.scale_layout == "swizzled":
-        flat = fields.values(view)
-        return fields.record("SwizzledScales", [flat], flat, fields.integer(scaling.blocks(width)))
-    matrix = fields.matrix(view)
-    return fields.record("RowScales", [matrix, scaling.exponents], matrix)
-
-
-def _one_value(view: View) -> Field:
-    return fields.values(view.reshaped((1,), (0,)))
-
-
-def _tensor_plan(operands: Operands, scaling: Scaling, quant_scale: float | None, views: Views) -> Plan:
-    given = ABSENT if quant_scale is None else fields.constant(quant_scale, "float32")
-    given = _one_value(views["quant_scale"]) if "quant_scale" in views else given
-    shared = {
-        "given_scale": given if given is ABSENT else fields.record("GivenScale", [given], given),
-        "amax": _one_value(views["amax"]),
-        "tensor_scale": _one_value(views["scale"]),
-        "amax_floor": fields.real(scaling.amax_floor, "float32"),
-    }
-    types = {"Code": C_TYPES[scaling.code]}
-    kernel, parts = fields.specialise(
-        "reset_amax", types=types, constants={"pow2": scaling.pow2}, fields=shared, launch_bounds=(1, 1)
-    )
-    tiles = operands.prefetching(tiling.reducing_rows(operands.columns(2), tiling.BLOCK_THREADS))
-    resident = 1536
-    if operands.transposed:
-        tiles = operands.windowed()
-        resident = operands.window_resident_threads(tiles)
-    bands, data = operands.bands(tiles), fields.matrix(operands.views["data"], tiles.columns.chunk)
-    passes = [(True, ABSENT), (False, data)] if shared["given_scale"] is ABSENT else [(True, data)]
-    launches = [
-        operands.launch(
-            "quantize_tensor",
-            tiles,
-            bands,
-            {**shared, "data": data},
-            {"pow2": scaling.pow2, "finds_amax": finds_amax},
-            types=types,
-            resident=resident,
-        )
-        for finds_amax, data in passes
-    ]
-    return operands.plan(Launch(kernel, parts, lambda _: 1, (1, 1)), *launches, stretches=False)
-
-
-def dequantize(scaling: Scaling, views: Views, target: Target) -> Plan:
-    data, scale = views["x"]._replace(dtype=scaling.code), views["scale"]
-    outer = data.shape[:-1]
-    if scaling.block == "tensor":
-        scale = scale.reshaped((*outer, 1), (0,) * len(outer) + (scale.itemsize,))
-    by_row = {"data": data, "y": views["y"], **({} if scaling.scale_layout == "swizzled" else {"scale": scale})}
-    merged, by_row = tiling.merge_outer_axes(outer, {name: view.with_columns() for name, view in by_row.items()})
-    width = by_row["data"].shape[-1]
-    tiles = tiling.independent(Columns.spread(width, tiling.common_chunk([by_row["data"], by_row["y"]], 4), 8))
-    launch = tiling.launch_tiles(
-        "dequantize",
-        tiles,
-        tiling.even_bands(tiles.height),
-        merged,
-        types={"Index": tiling.index_type(target, math.prod(outer), width)},
-        members={
-            "data": fields.matrix(by_row["data"], tiles.columns.chunk),
-            "y": fields.matrix(by_row["y"], tiles.columns.chunk),
-            "scales": _scales(scaling, by_row.get("scale", scale), width),
-            "block": fields.divisor(scaling.block if isinstance(scaling.block, int) else width),
-        },
-    )
-    return Plan((launch,), math.prod(outer))

@@ -1,0 +1,51 @@
+// What quantize_squares can store, beside Backward's dx. A producer's `compute` fills a thread's columns of each part
+// of a row (parts.cuh), and leaves the zeros that they start as where the row is not live.
+#pragma once
+#include "kernels/activation_backward.cuh"
+#include "kernels/parts.cuh"
+
+// y.
+template <class P> struct Forward {
+  const P& p;
+  Tile<P> tile;
+
+  DEVICE explicit Forward(const P& p) : p(p), tile(p) {}
+
+  template <class Band, class Math> DEVICE void compute(typename P::Index, const RowInputs<P>& in, const Band& band, Math* y, Math*) {
+    if (in.is_live) compute_row(p, tile, in, band, y);
+  }
+
+  DEVICE void finish_band() {}
+};
+
+// A packed dx as one part, for runs of gates and ups that do not end where its blocks do. A thread takes columns of dx
+// as they lie, and looks up the gate and the up of each. So every pair is loaded and computed twice.
+template <class P> struct PackedGradient {
+  using Index = typename P::Index;
+  using Math = typename P::Math;
+  const P& p;
+  Tile<P> tile;
+
+  // The tile has no columns of its own, so the traversal loads none.
+  DEVICE explicit PackedGradient(const P& p) : p(p), tile(p) { tile.lane.first = tile.lane.width; }
+
+  template <class Band> DEVICE void compute(Index row, const RowInputs<P>& of_row, const Band&, Math* dx, Math*) {
+    if (!of_row.is_live) return;
+    UNROLL for (int first = 0; first < part_size; first += Tile<P>::size) {
+      Index column = tile.thread * part_size + first, runs = p.packed_run.divide(column);
+      if (column >= Index(p.stored_width)) return;
+      Tile<P> pair = tile;
+      pair.lane.first = column - (runs + 1) / 2 * Index(p.packed_run.value);
+      RowInputs<P> in(p, pair, row);
+      auto band = band_inputs(p, pair);
+      UNROLL for (int i = 0; i < Tile<P>::size; ++i) {
+        auto f = factors<true>(p, in.x, band, i);
+        Math dy = in.scaled(in.dy.template get<Math>(i));
+        Math dgate = f.gate_is_clamped ? 0 : f.by_gate() * dy, dup = f.up_is_clamped ? 0 : f.by_up() * dy;
+        dx[first + i] = runs % 2 != P::gate_first ? dgate : dup;
+      }
+    }
+  }
+
+  DEVICE void finish_band() {}
+};

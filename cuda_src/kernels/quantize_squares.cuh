@@ -1,0 +1,158 @@
+// Quantises a result along its rows and down its columns in one pass. A block takes a square of 128 x 128 values of
+// each part (parts.cuh), with 16 threads across and P::turns rows for each.
+//
+// The rows are stored as they are computed, and parked in shared memory as P::Parked. Then each thread reads 16 values
+// down a column and hands them to the transposed store, to which they are a piece of a row like any other.
+//
+// Values are parked in packets of 16 bytes. A plane of shared memory has room for one packet from each thread and row,
+// and there are P::planes. Further packets wait in registers for a plane to come free.
+#pragma once
+#include "kernels/producers.cuh"
+
+// The experts of rows whose groups may begin anywhere in a square.
+template <class Offsets> struct RowGroups {
+  i64 experts, top_step;  // top_step: the largest power of two that is at most `experts`
+  Offsets offsets;
+
+  template <class Index> DEVICE Index offset(Index expert) const { return offsets.load(Row<Index>{expert}).template get<Index>(); }
+
+  // Of a row past the last group too, which counts as the last expert's.
+  template <class Index> DEVICE Index expert_of(Index row) const {
+    Index expert = 0;
+    KEEP_ROLLED for (Index step = Index(top_step); step; step >>= 1) {
+      if (expert + step < Index(experts) && offset(expert + step) <= row) expert += step;
+    }
+    return expert;
+  }
+};
+
+template <class P> struct Square {
+  using Index = typename P::Index;
+  using Math = typename P::Math;
+  using Parked = typename P::Parked;
+  static constexpr int side = 128, across = side / part_size, down = side / P::turns, warps = across * down / warp_size;
+  static constexpr int per_packet = 16 / sizeof(Parked), part_packets = part_size / per_packet;
+  static constexpr int packets = P::parts * part_packets;
+  static constexpr int column_size = 16;  // the values that a thread takes from a column
+
+  Index slab, top, left;  // top: the square's first row within its slab
+  Bits<16> held[P::turns][packets];
+  u32 amax[2] = {};  // of each part, where a format has a scale for the square
+
+  // Each 16 lines have their packets in another order, so that a warp that reads down columns meets 32 banks.
+  static DEVICE char* slot(int packet, u32 line, u32 place) {
+    return shared_memory<char>() + 16 * ((packet % P::planes * side + line) * across + (place ^ line / column_size));
+  }
+
+  DEVICE void park(int turn, int packet) const { store_shared(slot(packet, turn * down + threadIdx.y, threadIdx.x), held[turn][packet]); }
+
+  DEVICE void hold(int turn, const Math (&values)[2][part_size]) {
+    UNROLL for (int n = 0; n < packets; ++n) {
+      held[turn][n] = encode<Parked, per_packet>(values[n / part_packets] + n % part_packets * per_packet);
+      if (P::has_columns && !P::has_squares && n < P::planes) park(turn, n);
+    }
+  }
+
+  DEVICE void unpack(int turn, float (&values)[2][part_size]) const {
+    UNROLL for (int i = 0; i < P::parts * part_size; ++i)
+      values[i / part_size][i % part_size] = decode<Parked, float>(held[turn][i / per_packet], i % per_packet);
+  }
+
+  // Nothing is parked yet, so the planes are free for this.
+  DEVICE void pool_amax() {
+    u32 thread = threadIdx.y * across + threadIdx.x, lane = thread % warp_size, *of_warp = shared_memory<u32>();
+    UNROLL for (int part = 0; part < P::parts; ++part) {
+      amax[part] = reduce_lanes<warp_size>(amax[part], Larger());
+      if (lane == 0) of_warp[part * warps + thread / warp_size] = amax[part];
+    }
+    block_barrier();
+    UNROLL for (int part = 0; part < P::parts; ++part) amax[part] = reduce_lanes<warps>(of_warp[part * warps + lane % warps], Larger());
+  }
+
+  // A warp takes the columns of one place in the plane: 8 lanes go down each 4 bytes of it.
+  template <int Packet> DEVICE void store_columns(const P& p) const {
+    constexpr int part = Packet / part_packets, per_word = 4 / sizeof(Parked);
+    const auto& store = column_store<part>(p);
+    u32 thread = threadIdx.y * across + threadIdx.x, line = thread % 8 * column_size, word = thread / 8 % 4;
+    Lane<Index, column_size, 1, column_size, P::ragged_columns> lane = {top + Index(line), Index(p.bands.slab_rows)};
+    UNROLL for (int turn = 0; turn < across / warps; ++turn) {
+      u32 place = turn * warps + thread / warp_size;
+      Index in_square = Index(place * part_size + Packet % part_packets * per_packet + word * per_word);
+      Index column = stored_column<part>(p, left + in_square), width = Index(p.stored_width), row = slab * width + column;
+      decltype(store.fetch(lane, row, true)) known[per_word];
+      UNROLL for (int n = 0; n < per_word; ++n) known[n] = store.fetch(lane, row + n, column + n < width);
+      Bits<4> words[column_size];
+      UNROLL for (int i = 0; i < column_size; ++i) words[i] = load_shared<4>(slot(Packet, line, place) + 16 * across * i + 4 * word);
+      UNROLL for (int n = 0; n < per_word; ++n) {
+        float values[column_size];
+        UNROLL for (int i = 0; i < column_size; ++i) values[i] = decode<Parked, float>(words[i], n);
+        u32 pooled = store.span == Span::square ? amax[part] : shared_amax<P>(store, amax_of(lane, values));
+        if (column + n < width) store.put(lane, row + n, values, pooled, known[n]);
+      }
+    }
+  }
+
+  template <int Packet = 0> DEVICE void store_all_columns(const P& p) const {
+    if constexpr (Packet % P::planes == 0) {
+      if constexpr (Packet > 0 || P::has_squares) {
+        block_barrier();  // the planes have been read
+        UNROLL for (int n = Packet; n < lesser(Packet + P::planes, packets); ++n) {
+          UNROLL for (int turn = 0; turn < P::turns; ++turn) park(turn, n);
+        }
+      }
+      block_barrier();
+    }
+    store_columns<Packet>(p);
+    if constexpr (Packet + 1 < packets) store_all_columns<Packet + 1>(p);
+  }
+};
+
+template <class P> DEVICE void quantize_squares(const P& p) {
+  using Index = typename P::Index;
+  using S = Square<P>;
+  typename P::Producer work(p);
+  Tile<P>& tile = work.tile;
+  S square;
+  square.slab = tile.band.expert;
+  square.top = tile.band.begin - square.slab * Index(p.bands.slab_rows), square.left = tile.number * S::side;
+  if constexpr (P::has_groups) {
+    tile.band.live_end = lesser(tile.band.live_end, p.groups.offset(Index(p.groups.experts)));
+    tile.band.expert = 0;
+  }
+
+  auto row_at = [&](int turn) { return tile.band.begin + turn * S::down + Index(threadIdx.y); };
+  RowInputs<P> in[P::turns];
+  UNROLL for (int turn = 0; turn < P::turns_ahead; ++turn) in[turn] = RowInputs<P>(p, tile, row_at(turn));
+  auto shared = band_inputs(p, tile);
+  UNROLL for (int turn = 0; turn < P::turns; ++turn) {
+    if (int next = turn + P::turns_ahead; next < P::turns) in[next] = RowInputs<P>(p, tile, row_at(next));
+    PartsOfRow<P> parts(p, tile, row_at(turn));
+    typename P::Math values[2][part_size] = {};
+    if constexpr (P::finds_experts) {
+      tile.band.expert = p.groups.expert_of(parts.row);
+      work.compute(parts.row, in[turn], band_inputs(p, tile), values[0], values[1]);
+    } else {
+      work.compute(parts.row, in[turn], shared, values[0], values[1]);
+    }
+    if constexpr (!P::rows_wait) parts.store(p, values, in[turn].is_live);
+    if constexpr (P::has_squares) {
+      UNROLL for (int part = 0; part < P::parts; ++part)
+        square.amax[part] = greater(square.amax[part], amax_of(parts.lanes[part], values[part]));
+    }
+    square.hold(turn, values);
+  }
+
+  if constexpr (P::has_squares) square.pool_amax();
+  if constexpr (P::rows_wait) {  // for the square's amax
+    UNROLL for (int turn = 0; turn < P::turns; ++turn) {
+      float values[2][part_size];
+      square.unpack(turn, values);
+      PartsOfRow<P>(p, tile, row_at(turn)).put(p, values, square.amax, in[turn].is_live);
+    }
+  }
+  if constexpr (P::has_columns) square.store_all_columns(p);
+  if constexpr (P::sums_down) {
+    block_barrier();  // shared memory is free again
+    work.finish_band();
+  }
+}

@@ -1,0 +1,147 @@
+"""The CUDA plans on kernels/quantize_squares.cuh, and the numbers that tune it for an H100."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..._core.arrays import View, ceil_div
+from ..._core.plan import Launch, Plan
+from ..._cuda import fields, groups, tiling
+from ..._cuda.fields import ABSENT, Field
+from ..._cuda.tiling import Bands, Columns, Tiling
+from ..activation.formula import Formula
+from ..activation.operands import Operands
+from . import parts
+from .format import SIDE
+from .parts import COLUMN_SIZE, PART_SIZE
+from .stores import Stores
+
+
+class Tuning(NamedTuple):
+    turns: int  # rows of a thread
+    turns_ahead: int  # that it has loaded while it computes one
+    resident: int  # threads on a multiprocessor
+    planes: int = 1
+    stack: int = 1  # consecutive blocks go down this many squares
+    waves_ahead: float = 0  # the L2 cache fetches the rows that this many waves of blocks later will want
+
+
+UNARY = Tuning(turns=8, turns_ahead=7, resident=1024)
+GATED = Tuning(turns=8, turns_ahead=2, resident=1024)
+BACKWARD = Tuning(turns=4, turns_ahead=1, resident=1024, planes=2)
+
+_ACROSS = SIDE // PART_SIZE
+_PLANE_BYTES = 16 * _ACROSS * SIDE
+
+
+class Squares:
+    """One launch. Its bands are the squares' rows, counted within each matrix of x."""
+
+    def __init__(self, operands: Operands, stores: Stores, is_first_pass: bool) -> None:
+        self.operands, self._stores, self._is_first_pass = operands, stores, is_first_pass
+        self._is_backward, self._has_whole_runs = "dy" in operands.given, parts.has_whole_runs(operands, stores)
+        self._tuning = BACKWARD if self._is_backward else GATED if operands.formula.gated else UNARY
+        x = operands.given["x"].shape
+        self._slabs, self._slab_rows = math.prod(x[:-2]), math.prod(x[-2:-1])
+        by_slab = any(store.copy.is_transposed or store.format.block == "square" for store in stores.all)
+        if not (by_slab or "row_counts" in operands.given or operands.is_per_expert):
+            self._slabs, self._slab_rows = 1, operands.rows
+        # A matrix without rows still has columns, each of which may have a scale.
+        self.bands: Bands = groups.slab_bands(
+            operands.given.get("row_counts"), self._slabs, self._slab_rows, SIDE, least=1
+        )
+        self.tiles = self._tiles()
+
+    def _tiles(self) -> Tiling:
+        operands, tuning = self.operands, self._tuning
+        columns = parts.part_columns(operands, _ACROSS)
+        if not self._has_whole_runs:  # a thread takes one chunk at a time, and the squares cover all of dx
+            columns = Columns(operands.width, columns.chunk, 1, 1, max(ceil_div(2 * operands.width, SIDE), 1) * _ACROSS)
+        stack = math.gcd(tuning.stack, self.bands.count(operands.rows))
+        tiles = Tiling(columns, _ACROSS, SIDE // tuning.turns, SIDE, _ACROSS, stack=stack)
+        if operands.has_padding or not operands.target.prefetch_bytes or not self._has_whole_runs:
+            return tiles
+        wave = operands.target.processors * tuning.resident // tiles.threads
+        return tiles._replace(ahead=SIDE * math.ceil(tuning.waves_ahead * wave / tiles.tiles))
+
+    def _groups(self) -> Field:
+        if "group_sizes" not in self.operands.given:
+            return ABSENT
+        sizes = self.operands.given["group_sizes"]
+        experts, offsets = sizes.shape[0], fields.values(self.operands.offsets(sizes))
+        numbers = fields.integer(experts), fields.integer((1 << experts.bit_length()) >> 1)
+        return fields.record("RowGroups", [offsets], *numbers, offsets)
+
+    def _parks_exactly(self) -> bool:
+        """Whether y is x itself, in bfloat16."""
+        formula, given = self.operands.formula, self.operands.given
+        is_plain = formula.function == "identity" and not formula.gated and formula.scale is None
+        return is_plain and given["x"].dtype == "bfloat16" and given.keys().isdisjoint(("dy", "bias", "row_scale"))
+
+    def launch(
+        self,
+        members: Mapping[str, Field] = {},
+        constants: Mapping[str, bool] = {},
+        sum_bytes: int = 0,
+        partials: Mapping[str, View] = {},
+    ) -> Launch:
+        """With what Backward needs, if it is the producer. Its sums down the rows take `sum_bytes` of shared memory."""
+        operands, stores, tuning = self.operands, self._stores, self._tuning
+        active = [store for store in stores.all if store.needs_first_pass or not self._is_first_pass]
+        has_columns = any(store.copy.is_transposed for store in active)
+        has_squares = any(store.format.block == "square" for store in active)
+        # A square's two copies are each other's transpose, so neither is made from rounded values.
+        is_narrow = self._parks_exactly() or not any(store.format.block == "square" for store in stores.all)
+        is_narrow &= (operands.formula.x_dtype or operands.given["x"].dtype) in ("float16", "bfloat16")
+        count = 1 + (self._is_backward and operands.formula.gated and self._has_whole_runs)
+        planes = min(tuning.planes, count * (2 - is_narrow))
+        producer = "Forward" if not self._is_backward else "Backward" if self._has_whole_runs else "PackedGradient"
+        return operands.launch(
+            "quantize_squares",
+            self.tiles,
+            self.bands,
+            {
+                **parts.members(operands, stores, self._is_first_pass, _ACROSS),
+                "groups": self._groups(),
+                "packed_run": ABSENT if self._has_whole_runs else fields.divisor(parts.packed_run(operands)),
+                **members,
+            },
+            {
+                **parts.constants(operands, stores),
+                "ragged_columns": self._slab_rows % COLUMN_SIZE != 0,
+                "loops": False,
+                "turns": tuning.turns,
+                "turns_ahead": tuning.turns_ahead,
+                "parts": count,
+                "planes": planes,
+                "has_columns": has_columns,
+                "has_squares": has_squares,
+                "rows_wait": has_squares and stores.all[0].format.block == "square",
+                "finds_experts": operands.is_per_expert and "group_sizes" in operands.given,
+                "sums_down": sum_bytes > 0,
+                **constants,
+            },
+            types={"Producer": f"{producer}<Params>", "Parked": "bf16" if is_narrow else "float"},
+            shared_bytes=max(planes * _PLANE_BYTES * has_columns, sum_bytes, tiling.ROW_SUM_BYTES),
+            resident=tuning.resident,
+            partials=partials,
+        )
+
+
+def operands_of(formula: Formula, stores: Stores, *, without: frozenset[str] = frozenset()) -> Operands:
+    """For kernels whose stores go by a row's number and a column's place."""
+    views = {name: view for name, view in stores.plain_views.items() if name not in without}
+    return Operands(formula, views, stores.kept, stores.target, workspace=stores.workspace, as_given=True)
+
+
+def find_row_amaxes_first(stores: Stores) -> None:
+    for store in stores.all:
+        if store.format.block == "row":
+            store.find_amaxes_first()
+
+
+def forward(formula: Formula, stores: Stores) -> Plan:
+    operands = operands_of(formula, stores)
+    find_row_amaxes_first(stores)
+    launches = stores.launches(lambda is_first: [Squares(operands, stores, is_first).launch()])
+    return stores.finished(operands.plan(*launches, stretches=False))
