@@ -19,30 +19,45 @@ template <class P> struct Forward {
 };
 
 // A packed dx as one part, for runs of gates and ups that do not end where its blocks do. A thread takes columns of dx
-// as they lie, and looks up the gate and the up of each. So every pair is loaded and computed twice.
+// as they lie. With a P::short_run, those are whole pairs of a gate and its up. Otherwise it looks up the pair of each,
+// so every pair is loaded and computed twice.
 template <class P> struct PackedGradient {
   using Index = typename P::Index;
   using Math = typename P::Math;
+  static constexpr int size = Tile<P>::size;
   const P& p;
   Tile<P> tile;
 
-  // The tile has no columns of its own, so the traversal loads none.
-  DEVICE explicit PackedGradient(const P& p) : p(p), tile(p) { tile.lane.first = tile.lane.width; }
+  // Without short runs the tile has no columns of its own, so the traversal loads none.
+  DEVICE explicit PackedGradient(const P& p) : p(p), tile(p) {
+    if (!P::short_run) tile.lane.first = tile.lane.width;
+  }
 
-  template <class Band> DEVICE void compute(Index row, const RowInputs<P>& of_row, const Band&, Math* dx, Math*) {
-    if (!of_row.is_live) return;
-    UNROLL for (int first = 0; first < part_size; first += Tile<P>::size) {
-      Index column = tile.thread * part_size + first, runs = p.packed_run.divide(column);
-      if (column >= Index(p.stored_width)) return;
-      Tile<P> pair = tile;
-      pair.lane.first = column - (runs + 1) / 2 * Index(p.packed_run.value);
-      RowInputs<P> in(p, pair, row);
-      auto band = band_inputs(p, pair);
-      UNROLL for (int i = 0; i < Tile<P>::size; ++i) {
-        auto f = factors<true>(p, in.x, band, i);
-        Math dy = in.scaled(in.dy.template get<Math>(i));
-        Math dgate = f.gate_is_clamped ? 0 : f.by_gate() * dy, dup = f.up_is_clamped ? 0 : f.by_up() * dy;
-        dx[first + i] = runs % 2 != P::gate_first ? dgate : dup;
+  template <class Band> DEVICE void differentiate(const RowInputs<P>& in, const Band& band, int i, Math& dgate, Math& dup) const {
+    auto f = factors<true>(p, in.x, band, i);
+    Math dy = in.scaled(in.dy.template get<Math>(i));
+    dgate = f.gate_is_clamped ? 0 : f.by_gate() * dy;
+    dup = f.up_is_clamped ? 0 : f.by_up() * dy;
+  }
+
+  template <class Band> DEVICE void compute(Index row, const RowInputs<P>& in, const Band& band, Math* dx, Math*) {
+    if (!in.is_live) return;
+    if constexpr (P::short_run) {
+      using Runs = Woven<Absent, P::short_run, P::gate_first>;
+      UNROLL for (int i = 0; i < size; ++i) differentiate(in, band, i, dx[Runs::position(i, true)], dx[Runs::position(i, false)]);
+    } else {
+      UNROLL for (int first = 0; first < part_size; first += size) {
+        Index column = tile.thread * part_size + first, runs = p.packed_run.divide(column);
+        if (column >= Index(p.stored_width)) return;
+        Tile<P> pairs = tile;
+        pairs.lane.first = column - (runs + 1) / 2 * Index(p.packed_run.value);
+        RowInputs<P> of_pairs(p, pairs, row);
+        auto of_band = band_inputs(p, pairs);
+        UNROLL for (int i = 0; i < size; ++i) {
+          Math dgate, dup;
+          differentiate(of_pairs, of_band, i, dgate, dup);
+          dx[first + i] = runs % 2 != P::gate_first ? dgate : dup;
+        }
       }
     }
   }

@@ -40,6 +40,8 @@ class Squares:
     def __init__(self, operands: Operands, stores: Stores, is_first_pass: bool) -> None:
         self.operands, self._stores, self._is_first_pass = operands, stores, is_first_pass
         self._is_backward, self._has_whole_runs = "dy" in operands.given, parts.has_whole_runs(operands, stores)
+        run = parts.packed_run(operands)
+        self._short_run = run if run in (1, 2, 4) else 0  # a thread's columns of dx then are whole pairs
         self._tuning = BACKWARD if self._is_backward else GATED if operands.formula.gated else UNARY
         x = operands.given["x"].shape
         self._slabs, self._slab_rows = math.prod(x[:-2]), math.prod(x[-2:-1])
@@ -55,8 +57,10 @@ class Squares:
     def _tiles(self) -> Tiling:
         operands, tuning = self.operands, self._tuning
         columns = parts.part_columns(operands, _ACROSS)
-        if not self._has_whole_runs:  # a thread takes one chunk at a time, and the squares cover all of dx
-            columns = Columns(operands.width, columns.chunk, 1, 1, max(ceil_div(2 * operands.width, SIDE), 1) * _ACROSS)
+        if not self._has_whole_runs:  # the squares then cover all of dx
+            pairs = PART_SIZE // 2 if self._short_run else math.gcd(columns.chunk, parts.packed_run(operands))
+            chunk, threads = min(columns.chunk, pairs), max(ceil_div(2 * operands.width, SIDE), 1) * _ACROSS
+            columns = Columns(operands.width, chunk, pairs // chunk, 1, threads)
         stack = math.gcd(tuning.stack, self.bands.count(operands.rows))
         tiles = Tiling(columns, _ACROSS, SIDE // tuning.turns, SIDE, _ACROSS, stack=stack)
         if operands.has_padding or not operands.target.prefetch_bytes or not self._has_whole_runs:
@@ -109,6 +113,7 @@ class Squares:
             {
                 **parts.constants(operands, stores),
                 "ragged_columns": self._slab_rows % COLUMN_SIZE != 0,
+                "short_run": self._short_run,
                 "loops": False,
                 "turns": tuning.turns,
                 "turns_ahead": tuning.turns_ahead,
