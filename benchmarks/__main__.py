@@ -23,7 +23,7 @@ from .report import Report, summary
 from .suites import SUITES
 
 MOST_JOBS = 15  # Each holds a CUDA context and a case's arrays.
-SLOW_PEERS = ("torch.compile", "megatron")  # They take seconds to load, and more for every shape.
+SLOW_PEERS = ("torch.compile", "megatron", "torchao")  # They take seconds to load, and more for every shape.
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -32,7 +32,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose name matches")
     parser.add_argument("--no-peers", action="store_true", help="time cupy_act alone")
     parser.add_argument("--skip-peer", action="append", default=[], metavar="NAME", help="leave one peer out")
-    parser.add_argument("--quick", action="store_true", help=f"leave out {' and '.join(SLOW_PEERS)}")
+    parser.add_argument("--quick", action="store_true", help=f"leave out {', '.join(SLOW_PEERS)}")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="for the two files")
     parser.add_argument("--jobs", type=int, metavar="N", help="processes that compile ahead of the timing; 0: none")
     parser.add_argument("--update", type=Path, metavar="JSON", help="put the results into this file; its others stay")

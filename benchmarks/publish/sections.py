@@ -10,7 +10,18 @@ from ..report import Record, by_suite, figure, number
 from .tables import MAIN_JOB, MAIN_SHAPE, condensed, in_full, is_miss, markdown, paragraphs, span, values_of
 
 # Other libraries that do the same job. The remaining contenders are yardsticks, such as our own bare kernel.
-RIVALS = ("eager", "torch.compile", "liger", "megatron", "fla", "xla", "expression", "grouped_mm", "batched_mm")
+RIVALS = (
+    "eager",
+    "torch.compile",
+    "liger",
+    "megatron",
+    "fla",
+    "xla",
+    "expression",
+    "grouped_mm",
+    "batched_mm",
+    "torchao",
+)
 TIE = 0.02
 LARGE = 200e6
 LAYOUT = re.compile(r"separate|interleave\d+|limit")

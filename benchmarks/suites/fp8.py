@@ -134,7 +134,7 @@ def _peers(bench: Bench, job: Job) -> Iterator[Contender]:
         yield torch_compile(bench, job)
 
 
-def _timed(bench: Bench, name: str, mine: Contender, traffic: int, *targets: Target, rivals=()) -> Case:
+def timed_case(bench: Bench, name: str, mine: Contender, traffic: int, *targets: Target, rivals=()) -> Case:
     measure = partial(bench.device_time, traffic=traffic)
     return Case(name, mine, measure, tuple(rivals), targets, traffic=traffic, rounds=bench.rounds)
 
@@ -162,7 +162,7 @@ def _saving(bench: Bench, call: Call, fresh_x: bool = False) -> Contender:
 
 def cases(bench: Bench) -> Iterator[Case]:
     def timed(job: Job, *targets: Target) -> Case:
-        return _timed(bench, job.name, ours(bench, job), job.traffic, *targets, rivals=_peers(bench, job))
+        return timed_case(bench, job.name, ours(bench, job), job.traffic, *targets, rivals=_peers(bench, job))
 
     for kind, share in SHARES.items():
         for shape in ALIGNED_SHAPES if share else ALIGNED_SHAPES[:1]:
@@ -175,7 +175,7 @@ def cases(bench: Bench) -> Iterator[Case]:
     for rows, width in ALIGNED_SHAPES:
         call = Call("swiglu", (rows, width))
         traffic = call.traffic + 2 * rows * width
-        yield _timed(bench, f"{rows}x{width}/save_input", _saving(bench, call), traffic, share_of_limit(0.93))
+        yield timed_case(bench, f"{rows}x{width}/save_input", _saving(bench, call), traffic, share_of_limit(0.93))
 
     rows, width = ALIGNED_SHAPES[0]
     saving, half_of_x = _saving(bench, Call("swiglu", (rows, width)), fresh_x=True), at_most(2 * rows * width / 1e6)
