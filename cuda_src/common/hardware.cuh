@@ -145,6 +145,12 @@ DEVICE float multiply_unflushed(float a, float b) {
   return a;
 }
 
+// Likewise, fabsf is an addition that flushes. This costs nothing: the instruction that uses it drops the sign.
+DEVICE float unflushed_size(float a) {
+  asm("abs.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
 // One instruction each, good to 2 ulp. Subnormal numbers act as zero.
 DEVICE float quick_exp2(float a) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));

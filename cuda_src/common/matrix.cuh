@@ -19,7 +19,9 @@ template <class Index, int Chunk, int Chunks, int Step, bool Ragged, bool Clears
   // One column for each thread, evenly spaced along the strip.
   DEVICE Index landmark() const { return first + Index(u64(first) % Step) * (Chunks - 1); }
   // The same columns in a row that has N values for each.
-  template <int N> DEVICE Lane<Index, N * Chunk, Chunks, N * Step, Ragged> times() const { return {N * first, N * width}; }
+  template <int N> DEVICE auto times() const {
+    return Lane<Index, N * Chunk, Chunks, N * Step, Ragged, Clears>{N * first, N * width};
+  }
   // And in a row that has one value for each two. Single columns must then be adjacent, and the width even.
   DEVICE auto in_pairs() const {
     static_assert(Chunk > 1 || Step == 1);

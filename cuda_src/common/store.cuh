@@ -37,7 +37,7 @@ template <class L, class Math> DEVICE u32 amax_of(const L& lane, const Math* val
   float amax = 0;
   UNROLL for (int i = 0; i < L::size; i += run) {
     float with_run = amax;
-    UNROLL for (int j = i; j < i + run; ++j) with_run = nan_max(with_run, magnitude(float(values[j])));
+    UNROLL for (int j = i; j < i + run; ++j) with_run = nan_max(with_run, unflushed_size(float(values[j])));
     if (lane.has(i)) amax = with_run;
   }
   return size_bits(amax);
@@ -78,6 +78,8 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
     else if (!D::finds_amax && exists && lane.has(0)) known.amax = load_bits<4>(amax_address(lane, row)).word[0];
     return known;
   }
+
+  template <class Index> DEVICE void warm(Index row, Index column) const { prefetch_to_l2(scales.values.start(shape.split(row), block_of(column) * scales.values.column_stride())); }
 
   DEVICE Scale tensor_scale(const Known& known) const {
     float given = known.given.template get<float>();
@@ -143,6 +145,7 @@ struct NoStore {
   static constexpr Span span = Span::block;
   static constexpr bool pools_lanes = false, pools_row = false;
   struct Known {};
+  template <class... Any> DEVICE void warm(const Any&...) const {}
 
   template <class... Any> DEVICE Known fetch(const Any&...) const { return {}; }
   template <class... Any> DEVICE void put(const Any&...) const {}

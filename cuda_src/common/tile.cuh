@@ -7,7 +7,8 @@
 // strip * chunks * chunk adjacent columns. Consecutive blocks go down `stack` bands, and then on to the next tile.
 template <class P> struct Tile {
   using Index = typename P::Index;
-  using Columns = Lane<Index, P::chunk, P::chunks, P::strip * P::chunk, P::ragged, P::interleaves && !P::loops>;
+  static constexpr bool clears = P::unrolls_rows || (P::interleaves && !P::loops);
+  using Columns = Lane<Index, P::chunk, P::chunks, P::strip * P::chunk, P::ragged, clears>;
   static constexpr int size = Columns::size;
 
   Index number, band_number, thread;  // thread: counted along the whole row

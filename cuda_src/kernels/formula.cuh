@@ -114,6 +114,8 @@ template <class P> struct RowInputs {
     is_live = row < tile.band.live_end;
     if constexpr (P::has_slab_mask) is_live = is_live && p.slab_mask.is_live(row);
     if constexpr (P::has_mask) is_live = is_live && p.mask.load(where).template get<bool>();
+    // Left undefined, they would become copies of the row before, and so wait for its loads.
+    if constexpr (P::unrolls_rows) x = {}, dy = {}, scale = {};
     if (!is_live) return;
     x = p.x.load(tile.lane, where);
     dy = p.dy.load(tile.lane, where);

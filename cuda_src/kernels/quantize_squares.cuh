@@ -34,6 +34,7 @@ template <class P> struct Square {
   static constexpr int per_packet = 16 / sizeof(Parked), part_packets = part_size / per_packet;
   static constexpr int packets = P::parts * part_packets;
   static constexpr int column_size = 16;  // the values that a thread takes from a column
+  static_assert(warps <= across, "each warp needs a place in the plane");
 
   Index slab, top, left;  // top: the square's first row within its slab
   Bits<16> held[P::turns][packets];
@@ -124,6 +125,19 @@ template <class P> DEVICE void quantize_squares(const P& p) {
   RowInputs<P> in[P::turns];
   UNROLL for (int turn = 0; turn < P::turns_ahead; ++turn) in[turn] = RowInputs<P>(p, tile, row_at(turn));
   auto shared = band_inputs(p, tile);
+  if constexpr (P::warms) {
+    Index n = Index(threadIdx.y * 16 + threadIdx.x), w = Index(p.stored_width);
+    if (n < 128) {
+      if (P::warms & 1 && tile.band.begin + n < tile.band.end) {
+        row_store<0>(p).warm(tile.band.begin + n, stored_column<0>(p, square.left));
+        if constexpr (P::parts > 1) row_store<1>(p).warm(tile.band.begin + n, stored_column<1>(p, square.left));
+      }
+      if (P::warms & 2) {
+        column_store<0>(p).warm(square.slab * w + stored_column<0>(p, square.left + n), square.top);
+        if constexpr (P::parts > 1) column_store<1>(p).warm(square.slab * w + stored_column<1>(p, square.left + n), square.top);
+      }
+    }
+  }
   UNROLL for (int turn = 0; turn < P::turns; ++turn) {
     if (int next = turn + P::turns_ahead; next < P::turns) in[next] = RowInputs<P>(p, tile, row_at(next));
     PartsOfRow<P> parts(p, tile, row_at(turn));

@@ -115,6 +115,7 @@ class Tiling(NamedTuple):
             "loops": self.height > self.down,
             "interleaves": self.interleaved > 0,
             "stack": self.stack,
+            "unrolls_rows": False,
             "row_lanes": self.row_lanes,
             "row_spans_warps": self.row_lanes == WARP < self.across,
         }

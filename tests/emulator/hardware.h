@@ -81,6 +81,7 @@ inline u32 pack_halves(float low, float high) {
 }
 
 inline float multiply_unflushed(float a, float b) { return a * b; }
+inline float unflushed_size(float a) { return fabsf(a); }
 inline float flushed(float a) { return fabsf(a) < 0x1p-126f ? copysignf(0, a) : a; }
 inline float quick_exp2(float a) { return flushed(__builtin_exp2f(a)); }
 inline float quick_reciprocal(float a) { return flushed(1 / flushed(a)); }

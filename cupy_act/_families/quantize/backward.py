@@ -10,7 +10,7 @@ from . import parts, squares
 from .parts import PART_SIZE
 from .stores import Stores
 
-RESIDENT = 1024  # threads on a multiprocessor, where each takes one row
+RESIDENT = 1280  # threads on a multiprocessor, where each takes one row
 BLOCK_THREADS = tiling.BLOCK_THREADS
 
 

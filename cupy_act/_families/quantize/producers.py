@@ -14,7 +14,7 @@ from .stores import Store, Stores, block_columns
 # A thread takes more columns, up to the most, so that a row has no more threads than this.
 ROW_THREADS = 256
 LEAST_COLUMNS, MOST_COLUMNS = 16, 32
-NORM_RESIDENT = 1024  # threads on a multiprocessor
+NORM_RESIDENT = 1280  # threads on a multiprocessor
 
 
 def _tiles(store: Store, chunk: int, needs_whole_rows: bool) -> Tiling:

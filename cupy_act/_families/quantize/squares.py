@@ -24,10 +24,11 @@ class Tuning(NamedTuple):
     planes: int = 1
     stack: int = 1  # consecutive blocks go down this many squares
     waves_ahead: float = 0  # the L2 cache fetches the rows that this many waves of blocks later will want
+    warms: int = 0
 
 
-UNARY = Tuning(turns=8, turns_ahead=7, resident=1024)
-GATED = Tuning(turns=8, turns_ahead=2, resident=1024)
+UNARY = Tuning(turns=8, turns_ahead=7, resident=768)
+GATED = Tuning(turns=4, turns_ahead=1, resident=1024)
 BACKWARD = Tuning(turns=4, turns_ahead=1, resident=1024, planes=2)
 
 _ACROSS = SIDE // PART_SIZE
@@ -115,6 +116,8 @@ class Squares:
                 "ragged_columns": self._slab_rows % COLUMN_SIZE != 0,
                 "short_run": self._short_run,
                 "loops": False,
+                "unrolls_rows": True,
+                "warms": tuning.warms,
                 "turns": tuning.turns,
                 "turns_ahead": tuning.turns_ahead,
                 "parts": count,
