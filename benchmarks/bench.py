@@ -113,6 +113,10 @@ class Bench:
         """Megabytes that a call takes beyond its results."""
         return host_extra_megabytes(run) if self.smoke else gpu_extra_megabytes(run)
 
+    def peak_memory(self, run: Callable[[], Any]) -> float:
+        """Megabytes that a call takes, with its results."""
+        return self.device_memory(run) + sum(array.nbytes for array in run().values()) / 1e6
+
     def kept_memory(self, run: Callable[[], Any]) -> float:
         """Megabytes that a call's results keep alive beside themselves."""
         return host_extra_megabytes(run) if self.smoke else gpu_kept_megabytes(run)

@@ -59,9 +59,9 @@ def _configure_compiler() -> None:
 
 
 @cache
-def compiled(function: Callable[..., Any], smoke: bool) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], smoke: bool, mode: str | None = None) -> Callable[..., Any]:
     _configure_compiler()
-    return torch.compile(function, fullgraph=True, dynamic=False, backend="eager" if smoke else "inductor")
+    return torch.compile(function, fullgraph=True, dynamic=False, **({"backend": "eager"} if smoke else {"mode": mode}))
 
 
 @cache

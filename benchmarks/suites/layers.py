@@ -158,13 +158,10 @@ def _training_cases(bench: Bench, model: str) -> Iterator[Case]:
     rivals += [contender("liger", Layer.liger, **key)] * (model != "gpt_oss")  # which has no bias and no clamp
     time, memory = {"qwen3_moe": (0.85, 1), "gpt_oss": (0.88, 1), "llama": (1.02, 0.8)}[model]
 
-    def peak(run: Callable[[], Arrays]) -> float:
-        return bench.device_memory(run) + sum(array.nbytes for array in run().values()) / 1e6
-
     yield Case(
         f"{model}/time", ours, bench.queued_time, tuple(rivals), (times_fastest_peer(time),), rounds=bench.rounds
     )
-    yield Case(f"{model}/peak_memory", ours, peak, tuple(rivals), (times_fastest_peer(memory),), unit="MB")
+    yield Case(f"{model}/peak_memory", ours, bench.peak_memory, tuple(rivals), (times_fastest_peer(memory),), unit="MB")
 
 
 def _part_cases(bench: Bench, model: str) -> Iterator[Case]:
