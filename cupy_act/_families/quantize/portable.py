@@ -200,6 +200,9 @@ def store(work: Work, copy: Copy, rows: Rows, quant_scale: float | None) -> None
         scales, reads["amaxes"], work.arrays["amaxes"] = "unused", by_block, _by_row(xp, format, amaxes, shape)
     elif format.layout in ("swizzled", "packed"):
         scales, kept = copy.prefix + "bytes", work.kept.get(stored)
+        if kept is not None and format.layout == "packed":  # a kept row keeps its last word whole
+            shape = (*rows.outer, round_up(shape[-1], 4))
+            by_block = Frame((*rows.outer, 1, shape[-1]))
         work.add_result(scales, Spec(shape, "uint8"), None if kept is None else _by_row(xp, format, kept, shape))
 
     def body(block: Block) -> Arrays:
@@ -209,8 +212,10 @@ def store(work: Work, copy: Copy, rows: Rows, quant_scale: float | None) -> None
         values, scale = _scaled(xp, format, values, amax, tensor_scale)
         if format.scale_type == E4M3 and scales != stored:
             scale = xp.reinterpret(xp.convert(scale, E4M3), "uint8")
-        values = _as_rows(values, rows.width)
-        return {data: _fp4_bytes(xp, values) if format.is_fp4 else values, scales: scale[..., 0]}
+        values, scale = _as_rows(values, rows.width), scale[..., 0]
+        if format.layout == "packed":
+            scale = _padded(xp, scale, -1, shape[-1], "int32")
+        return {data: _fp4_bytes(xp, values) if format.is_fp4 else values, scales: scale}
 
     zero = np.zeros(1, np.float32)
     of_zeros = _scaled(NUMPY_NAMESPACE, format, zero, zero, zero + 1)[1]
