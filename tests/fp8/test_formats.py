@@ -15,6 +15,7 @@ from tests.support.cases import F16, F32, normal
 def test_defaults():
     assert ca.FP8() == ca.FP8("e4m3", 128, False, 1e-10, "row_major")
     assert ca.MXFP8() == ca.MXFP8("e4m3", "row_major")
+    assert (ca.MXFP4(), ca.NVFP4()) == (ca.MXFP4("row_major", "up"), ca.NVFP4("row_major"))
 
 
 @on_formats()
@@ -23,7 +24,7 @@ def test_formats_are_immutable_values(format):
         assert (twin, hash(twin)) == (format, hash(format))
     assert sum(other == format for other in FORMATS.values()) == 1
     with pytest.raises(AttributeError):
-        format.dtype = "e5m2"
+        format.scale_layout = "swizzled"
 
 
 def test_other_spellings_make_the_same_format():
@@ -32,8 +33,10 @@ def test_other_spellings_make_the_same_format():
 
 
 def test_a_result_pickles():
-    q = ca.identity.quantize(normal((3, 40)), format=SWIZZLED)
-    assert np.array_equal(pickle.loads(pickle.dumps(q)).dequantize(), q.dequantize())
+    q = ca.identity.quantize(normal((4, 40)), format=SWIZZLED, transposed=ca.NVFP4())
+    twin = pickle.loads(pickle.dumps(q))
+    assert np.array_equal(twin.dequantize(), q.dequantize())
+    assert np.array_equal(twin.transposed.dequantize(), q.transposed.dequantize())
 
 
 @pytest.mark.parametrize(
@@ -45,6 +48,15 @@ def test_a_result_pickles():
         *((ca.FP8, {"scale_layout": value}) for value in ("swizzled", "rows", None)),
         *((ca.FP8, {"block": block, "scale_layout": "column_major"}) for block in ("row", "tensor")),
         (ca.FP8, {"pow2": "yes"}),
+        *((ca.FP8, {"block": value}) for value in ((64, 64), (128, 1), (128,), (128, 128, 128), ("row", 128))),
+        (ca.FP8, {"scale_layout": "packed"}),
+        *(
+            (ca.FP8, {"block": block, "pow2": True, "scale_layout": "packed"})
+            for block in ("row", "tensor", (128, 128))
+        ),
+        (ca.FP8, {"block": (128, 128), "scale_layout": "column_major"}),
+        *((ca.MXFP4, {"rounding": value}) for value in ("nearest", None, True)),
+        *((kind, {"scale_layout": value}) for kind in (ca.MXFP4, ca.NVFP4) for value in ("packed", "column_major", 1)),
         (ca.MXFP8, {"dtype": "e2m1"}),
         (ca.MXFP8, {"scale_layout": "column_major"}),
     ],

@@ -7,47 +7,45 @@ import pytest
 
 import cupy_act as ca
 from tests.fp8 import checks, reference
-from tests.fp8.checks import BLOCKS, COLUMN_MAJOR, FORMATS, MX, ROW, SWIZZLED, TENSOR, check, on_each_kernel, on_formats
-from tests.support.backends import NumPy, Torch
+from tests.fp8.checks import (
+    BLOCKS,
+    FORMATS,
+    MX,
+    ROW,
+    SWIZZLED,
+    TENSOR,
+    check,
+    on_each_kernel,
+    on_formats,
+    poisoned,
+    usual,
+)
+from tests.support.backends import NumPy
 from tests.support.cases import BF16, F16, F32, F64, GATED, LAYOUTS, SILU, SUBJECTS, SWIGLU, UNARY, inputs, normal
 
 
-def usual(rows=(5,), width=200):
-    """Most tests take this call, which keeps the kernels to compile few."""
-    return inputs(SWIGLU, (*rows, width), BF16, scale=F32)
-
-
-@on_formats()
-@pytest.mark.kernel_path
+@on_formats(kernel_paths=FORMATS.keys() - {"square-e5m2-pow2", "packed-128-e5m2", "mxfp4", "nvfp4"})
 def test_every_format(backend, format):
     backend.poison_pool()
     checks.assert_dequantizes(backend, check(backend, SWIGLU, usual(), format))
 
 
-@on_formats(*(name for name in FORMATS if name != "column_major"))
+@on_formats(*checks.DENSE)
 @pytest.mark.bridge
 def test_every_format_in_the_other_frameworks(framework, format):
     checks.assert_dequantizes(framework, check(framework, SWIGLU, usual(), format))
 
 
-def _poisoned(arrays):
-    """NaN in the padding rows of x, up and row_scale."""
-    padding = ~checks.live_rows(arrays)
-    for name in arrays.keys() & {"x", "up", "row_scale"}:
-        arrays[name].reshape(len(padding), -1)[padding] = np.nan
-    return arrays
-
-
 def _interleaved_experts(subject, slabs):
     arrays = inputs(subject, (11, 160), BF16, scale=F32, mask=bool)
     arrays |= {"group_sizes": np.array([4, 0, 5], np.int32), "bias": normal((3, 320))}
-    return _poisoned(arrays), {"interleave": 32, "limit": 1.5, "clamp_at": "before_bias"}
+    return poisoned(arrays), {"interleave": 32, "limit": 1.5, "clamp_at": "before_bias"}
 
 
 def _separate_slabs(subject, slabs):
     arrays = inputs(subject, (3, 6, 136) if slabs else (6, 136), F16, separate=True, up_bias=F16, scale=F16)
     arrays |= {"row_counts": np.array([6, 0, 2] if slabs else 4), "bias": normal((3, 136) if slabs else 136)}
-    return _poisoned(arrays), {"limit": 1.5, "clamp_at": "after_activation", "offset": 0.5}
+    return poisoned(arrays), {"limit": 1.5, "clamp_at": "after_activation", "offset": 0.5}
 
 
 def _pairs_in_a_slice(subject, slabs):
@@ -57,7 +55,7 @@ def _pairs_in_a_slice(subject, slabs):
 
 
 def _shifted_doubles(subject, slabs):
-    arrays = _poisoned(inputs(subject, (2, 4, 131) if slabs else (4, 131), F64, scale=F64, mask=np.int32))
+    arrays = poisoned(inputs(subject, (2, 4, 131) if slabs else (4, 131), F64, scale=F64, mask=np.int32))
     return arrays | {"x": LAYOUTS["shifted"](arrays["x"])}, {}
 
 
@@ -67,7 +65,7 @@ def _transposed_unary(subject, slabs):
 
 
 def _grouped_unary(subject, slabs):
-    return _poisoned(inputs(subject, (9, 272), BF16) | {"group_sizes": np.array([0, 2, 4])}), {}
+    return poisoned(inputs(subject, (9, 272), BF16) | {"group_sizes": np.array([0, 2, 4])}), {}
 
 
 def _pairs():
@@ -108,17 +106,17 @@ def test_widths(backend, format, width):
 
 @pytest.mark.kernel_path
 def test_padding_among_rows_too_wide_for_registers(backend):
-    check(backend, SILU, _poisoned(inputs(SILU, (3, 70001), F16, mask=bool)), ROW)
+    check(backend, SILU, poisoned(inputs(SILU, (3, 70001), F16, mask=bool)), ROW)
 
 
-@on_formats("column_major", "swizzled", "row", "tensor")
+@on_formats("column_major", "swizzled", "row", "tensor", "square", "packed", "nvfp4-swizzled")
 @pytest.mark.parametrize("rows", [1, 63, 128, 129, 300])
 def test_row_counts_around_the_tiles(backend, format, rows):
     backend.poison_pool()
     checks.assert_dequantizes(backend, check(backend, SWIGLU, usual((rows,)), format))
 
 
-@on_formats("128", "row", "tensor")
+@on_formats("128", "row", "tensor", "mxfp4", "nvfp4")
 @pytest.mark.parametrize("rows", [(), (2, 3), (2, 1, 3)], ids=["rank1", "rank3", "rank4"])
 def test_ranks(backend, format, rows):
     checks.assert_dequantizes(backend, check(backend, SWIGLU, usual(rows), format))
@@ -129,7 +127,7 @@ def test_rank_0(backend, format):
     checks.assert_dequantizes(backend, check(backend, SILU, {"x": np.array(-1.5, F32), "dy": np.ones(())}, format))
 
 
-@on_formats("128", "column_major", "swizzled", "row", "tensor")
+@on_formats("128", "column_major", "swizzled", "row", "tensor", "square", "packed", "mxfp4", "nvfp4-swizzled")
 @pytest.mark.parametrize("shape", [(0, 200), (4, 0)])
 def test_nothing_to_quantize(backend, format, shape):
     backend.poison_pool()
@@ -139,14 +137,32 @@ def test_nothing_to_quantize(backend, format, shape):
 
 @on_each_kernel
 def test_every_row_is_padding(backend, format):
-    arrays = _poisoned(inputs(SILU, (9, 272), BF16) | {"group_sizes": np.zeros(3, np.int64)})
+    arrays = poisoned(inputs(SILU, (9, 272), BF16) | {"group_sizes": np.zeros(3, np.int64)})
     assert not backend.get(check(backend, SILU, arrays, format).dequantize()).any()
 
 
+@on_formats("column_major", "packed")
 @pytest.mark.parametrize(("rows", "strides"), [((5,), (1, 8)), ((8,), (1, 8)), ((2, 3, 5), (48, 16, 1, 8))])
-def test_column_major_strides(backend, rows, strides):
-    scale = check(backend, SWIGLU, usual(rows), COLUMN_MAJOR).scale
-    assert (scale.stride() if isinstance(backend, Torch) else tuple(s // 4 for s in scale.strides)) == strides
+def test_column_major_strides(backend, format, rows, strides):
+    assert checks.strides_of(check(backend, SWIGLU, usual(rows), format).scale) == strides
+
+
+@pytest.mark.parametrize(("rows", "width", "strides"), [((130,), 640, (8, 1)), ((2, 130), 200, (8, 4, 1))])
+def test_the_rows_of_square_scales_are_a_multiple_of_four_apart(backend, rows, width, strides):
+    q = check(backend, SWIGLU, usual(rows, width), checks.SQUARE)
+    assert checks.strides_of(q.scale) == strides
+    checks.assert_dequantizes(backend, q)
+
+
+@pytest.mark.parametrize("width", [1, 32, 33, 96, 128, 129, 1000])
+def test_packed_words_are_filled_with_zeros(backend, width):
+    backend.poison_pool()
+    checks.check_exactly(backend, checks.uneven((6, width)), checks.PACKED)
+
+
+def test_the_first_packed_exponent_is_in_the_low_byte(backend):
+    x = np.repeat(448 * 2.0 ** np.array([[0, 1, -1, 5, 2]]), 32, 1).astype(BF16)
+    assert checks.check_exactly(backend, x, checks.PACKED)[1].view(np.uint32).tolist() == [[0x847E807F, 0x81]]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cupy_act as ca
-from tests.fp8.checks import COLUMN_MAJOR, ROW, TENSOR
+from tests.fp8.checks import COLUMN_MAJOR, ROW, SQUARE, TENSOR
 
 # Each e4m3 operand is off by 2.7% in the root mean square, so a product by 3.8%.
 FP8_ERROR = 0.05
@@ -15,6 +15,12 @@ FP8_ERROR = 0.05
 
 def product(a, w):
     return torch._scaled_mm(a.data, w.data.t(), a.scale, w.scale.t(), out_dtype=torch.bfloat16).double()
+
+
+def needs_the_product(format):
+    capability, cuda = torch.cuda.get_device_capability(), tuple(map(int, torch.version.cuda.split(".")))
+    if capability < (8, 9) or (format == COLUMN_MAJOR and (capability[0] != 9 or cuda < (12, 9))):
+        pytest.skip("torch._scaled_mm lacks this scaling on this card or CUDA release")
 
 
 def worst_row_error(got, exact):
@@ -25,9 +31,7 @@ def worst_row_error(got, exact):
 @pytest.mark.parametrize("format", [TENSOR, ROW, COLUMN_MAJOR], ids=["tensor", "row", "blocks"])
 @pytest.mark.parametrize("rows", [256, 144])
 def test_the_product_matches(format, rows):
-    capability, cuda = torch.cuda.get_device_capability(), tuple(map(int, torch.version.cuda.split(".")))
-    if capability < (8, 9) or (format == COLUMN_MAJOR and (capability[0] != 9 or cuda < (12, 9))):
-        pytest.skip("torch._scaled_mm lacks this scaling on this card or CUDA release")
+    needs_the_product(format)
     random = torch.Generator().manual_seed(0)
     x, weight = torch.randn(rows, 2048, generator=random), torch.randn(384, 1024, generator=random)
     # Rows and blocks differ in size, so that a scale read from the wrong place shows.
@@ -44,6 +48,44 @@ def test_the_product_matches(format, rows):
     assert (got - exact).norm() / exact.norm() < FP8_ERROR
     # Against the values that were stored, only bfloat16's rounding and the tensor cores' short sums are left.
     assert worst_row_error(got, a.dequantize().cpu().double() @ w.dequantize().cpu().double().t()) < 2**-7
+
+
+def in_uneven_squares(rows, columns, seed):
+    """Each square of 128 has a size of its own, so that a scale read from the wrong place shows."""
+    random = torch.Generator().manual_seed(seed)
+    sizes = 0.25 + 2 * torch.rand(rows // 128, columns // 128, generator=random)
+    return (torch.randn(rows, columns, generator=random) * sizes.kron(torch.ones(128, 128))).bfloat16()
+
+
+def assert_product(a, w, exact):
+    got = product(a, w).cpu()
+    assert (got - exact).norm() / exact.norm() < FP8_ERROR
+    assert worst_row_error(got, a.dequantize().cpu().double() @ w.dequantize().cpu().double().t()) < 2**-7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("outputs", "inputs"), [(512, 1024), (384, 640)])
+def test_square_scales_serve_a_weight_in_both_directions(outputs, inputs):
+    """With 3 and 5 blocks, the product takes dense scales without a word, and reads them wrongly."""
+    needs_the_product(COLUMN_MAJOR)
+    weight = in_uneven_squares(outputs, inputs, 0)
+    w = ca.identity.quantize(weight.cuda(), format=SQUARE, transposed=SQUARE)
+    for q, matrix in ((w, weight), (w.transposed, weight.t())):
+        x = in_uneven_squares(256, matrix.shape[1], 1)
+        assert_product(ca.identity.quantize(x.cuda(), format=COLUMN_MAJOR), q, x.double() @ matrix.double().t())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [TENSOR, ROW, COLUMN_MAJOR], ids=["tensor", "row", "blocks"])
+def test_the_transposed_copies_give_a_weight_s_gradient(format):
+    needs_the_product(format)
+    x, hidden, dy = (in_uneven_squares(640, width, seed) for seed, width in enumerate((256, 768, 384)))
+    dhidden = ca.swiglu.backward(dy.cuda(), hidden.cuda(), format=format, transposed=format).x
+    saved = ca.identity.quantize(x.cuda(), format=format, transposed=format)
+    hidden = hidden.double().requires_grad_()
+    gate, up = hidden.chunk(2, 1)
+    (exact,) = torch.autograd.grad(gate * gate.sigmoid() * up, hidden, dy.double())
+    assert_product(dhidden.transposed, saved.transposed, exact.t() @ x.double())
 
 
 @pytest.mark.bridge

@@ -1,15 +1,20 @@
 """Sharding never changes FP8 results. JAX fixes its devices when it starts, so this runs in a process with four."""
 
+import contextlib
+import itertools
 import re
 
 import jax
 import pytest
 
 import cupy_act as ca
-from tests.fp8 import reference
+from tests.fp8 import checks, reference
 from tests.fp8.checks import BLOCKS, ROW, SWIZZLED, TENSOR
+from tests.fp8.steps import DENSE_STEPS, quantized_in, step_of
+from tests.frameworks.test_jax_handler import partitioned_as_for_a_gpu
+from tests.support.backends import NumPy
 from tests.support.cases import BF16, SWIGLU, inputs
-from tests.support.compare import assert_within, ulp
+from tests.support.compare import assert_same_bits, assert_within, ulp
 from tests.support.processes import finish, start
 
 
@@ -44,3 +49,32 @@ def on_four_devices():
 def test_rows_stay_local_unless_they_share_scales():
     source = f"from {__name__} import on_four_devices; on_four_devices()"
     assert finish(start(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4)) == "4"
+
+
+def steps_on_four_devices(has_placeholder):
+    """A shard has 66 rows or 36 columns, so that its edges cut blocks in either direction."""
+    with partitioned_as_for_a_gpu() if has_placeholder else contextlib.nullcontext():
+        for name, kind, spec in itertools.product(DENSE_STEPS, ("Auto", "Explicit"), (jax.P("a"), jax.P("a", "b"))):
+            step = step_of(name)
+
+            def function(given, step=step):
+                result = step.run(given)
+                return result, quantized_in(result).dequantize()
+
+            arrays = step.arrays(132, 0)
+            with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType[kind],) * 2)):
+                placed = {
+                    key: jax.NamedSharding(mesh, spec if key in ("x", "dy", "gate") else jax.P()) for key in arrays
+                }
+                result, y = jax.device_get(jax.jit(function)(jax.device_put(arrays, placed)))
+            step.check(NumPy(), result, arrays)
+            assert_same_bits(y, checks.stored_values(NumPy(), quantized_in(result)).astype(y.dtype))
+    print(jax.device_count())
+
+
+@pytest.mark.thorough
+@pytest.mark.bridge
+@pytest.mark.parametrize("has_placeholder", [False, True], ids=["as_on_a_cpu", "as_on_a_gpu"])
+def test_a_shard_s_edge_cuts_no_block_in_either_direction(has_placeholder):
+    source = f"from {__name__} import steps_on_four_devices; steps_on_four_devices({has_placeholder})"
+    assert finish(start(source, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4, PJRT_NPROC=16)) == "4"

@@ -15,6 +15,7 @@ from tests.fp8.checks import (
     on_formats,
     put_codes,
     quantize,
+    stored_values,
 )
 from tests.fp8.reference import CODES, LARGEST
 from tests.support.cases import BF16, F16, F32, normal, ones_and_twos
@@ -94,7 +95,21 @@ def test_scales_over_the_whole_range(backend, dtype, pow2):
     check_exactly(backend, x.reshape(254, 160), ca.FP8(dtype, 32, pow2=pow2, amax_floor=0))
 
 
-@on_formats("128", "32-pow2", "mx-e5m2", "swizzled", "row", "row-e5m2-pow2", "tensor", "tensor-e5m2-pow2")
+@on_formats(
+    "128",
+    "32-pow2",
+    "mx-e5m2",
+    "swizzled",
+    "row",
+    "row-e5m2-pow2",
+    "tensor",
+    "tensor-e5m2-pow2",
+    "square",
+    "packed",
+    "mxfp4",
+    "mxfp4-down-swizzled",
+    "nvfp4",
+)
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_what_is_not_finite_stays_so_and_spoils_only_its_scale(backend, format, bad):
     x = normal((3, 200))
@@ -103,8 +118,9 @@ def test_what_is_not_finite_stays_so_and_spoils_only_its_scale(backend, format, 
     clean, q = (ca.identity.quantize(backend.put(array), format=format) for array in (x, spoiled))
     y = backend.get(q.dequantize())
     assert not np.isfinite(y[1, 133])
-    assert not np.isfinite(reference.dequantized(format, *download(backend, q)[:2])[1, 133])
+    assert not np.isfinite(stored_values(backend, q)[1, 133])
     apart = reference.per_column(format, reference.amax(format, 1.0 * ~np.isfinite(spoiled)), 200) == 0
+    apart &= not reference.is_nv(format)  # all share its tensor scale
     assert_same_bits(y[apart], backend.get(clean.dequantize())[apart])
 
 

@@ -46,6 +46,19 @@ def quantized(format):
     return step
 
 
+def in_both_directions(format, transposed):
+    def step(x, bias):
+        q = ca.swiglu.quantize(x, bias=bias, format=format, transposed=transposed)
+        grads = ca.silu.backward(x, x, bias=bias, format=format, transposed=transposed)
+        return jax.tree.leaves((q, grads, q.transposed.dequantize()))
+
+    return step
+
+
+def quantized_norm(x, weight):
+    return jax.tree.leaves(ca.rms_norm.quantize(x, weight, format=ca.FP8(block=(128, 128))))
+
+
 def sizes(count, size):
     return jnp.full(count, size, jnp.int32)
 
@@ -81,9 +94,12 @@ STEPS = {
     "blocks": (quantized(ca.FP8()), lambda t, w: [(t, w)]),
     "tensor": (quantized(ca.FP8(block="tensor")), lambda t, w: [(t, w)]),
     "swizzled": (quantized(ca.MXFP8(scale_layout="swizzled")), lambda t, w: [(t, w)]),
+    "both_blocks": (in_both_directions(ca.FP8(), ca.MXFP8(scale_layout="swizzled")), lambda t, w: [(t, w), (w,)]),
+    "both_rows": (in_both_directions(ca.FP8(block="row"), ca.FP8(block="row")), lambda t, w: [(t, w), (w,)]),
+    "quantized_norm": (quantized_norm, lambda t, w: [(t, w), (w,)]),
 }
 
-ONE_PER_FAMILY = ["groups", "conv", "gated_rms_norm", "decay_gate", "blocks"]
+ONE_PER_FAMILY = ["groups", "conv", "gated_rms_norm", "decay_gate", "blocks", "both_rows"]
 
 
 def arrays_for(case, rows, width=16):

@@ -14,10 +14,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._pytree import tree_map_only
 
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
+from tests.fp8.steps import STEPS, quantized_in, step_of
 from tests.frameworks.torch_support import assert_right, example, gradients, host, present, upload
+from tests.support.backends import Torch
 from tests.support.calls import CALLS, tensors_of
 from tests.support.cases import BF16, F32, SILU, SWIGLU, inputs
 
@@ -199,6 +202,30 @@ def deltanet_checks():
     }
 
 
+def check_quantized(name, cut, meshes):
+    """A rank has 33 rows, so that a shard's edges cut blocks."""
+    step = step_of(name)
+    arrays = step.arrays(132, 0)
+    given = {
+        key: distribute_tensor(tensor, meshes[1], [cut if key in ("x", "dy", "gate") else WHOLE], src_data_rank=None)
+        for key, tensor in Torch("cpu").put_all(arrays).items()
+    }
+    result = step.run(given)
+    whole = tree_map_only(DTensor, gathered, result)
+    step.check(Torch("cpu"), whole, arrays)
+    assert torch.equal(quantized_in(result).dequantize().full_tensor(), quantized_in(whole).dequantize())
+
+
+def gathered(tensor):
+    """gloo has no float8."""
+    return tensor.view(torch.uint8).full_tensor().view(tensor.dtype) if tensor.itemsize == 1 else tensor.full_tensor()
+
+
+def quantized_checks():
+    cuts = {"rows": FIRST, "columns": SECOND}
+    return {f"{name} by {axis}": partial(check_quantized, name, cut) for name in STEPS for axis, cut in cuts.items()}
+
+
 def checks():
     def case(*arguments, **keywords):
         return lambda meshes: check(meshes, *arguments, **keywords)
@@ -243,7 +270,7 @@ def work(rank, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=datetime.timedelta(seconds=60))
     meshes = {1: init_device_mesh("cpu", (RANKS,)), 2: init_device_mesh("cpu", (2, 2))}
     with Path(f"{folder}/{rank}.log").open("w", buffering=1) as log:
-        for name, run in (checks() | deltanet_checks() | second_derivative_checks()).items():
+        for name, run in (checks() | deltanet_checks() | second_derivative_checks() | quantized_checks()).items():
             try:
                 run(meshes)
             except Exception:

@@ -27,6 +27,8 @@ def _bytes_of(owner):
 class Backend:
     """One test's memory. A host buffer is copied on its first `put`; later views of it share that copy."""
 
+    runs_kernels = False
+
     def __init__(self):
         self._buffers = {}
 
@@ -85,6 +87,8 @@ class NumPy(Backend):
 
 
 class Emulated(NumPy):
+    runs_kernels = True
+
     def __init__(self):
         from tests.emulator import EmulatedArray
 
@@ -94,6 +98,8 @@ class Emulated(NumPy):
 
 class CuPy(Backend):
     """Moves raw bytes only: any other copy would make CuPy compile kernels of its own."""
+
+    runs_kernels = True
 
     def __init__(self):
         import cupy
@@ -133,7 +139,7 @@ class Torch(Backend):
         import torch
 
         super().__init__()
-        self.torch, self.device = torch, device
+        self.torch, self.device, self.runs_kernels = torch, device, device == "cuda"
 
     def put(self, view):
         if isinstance(view, np.ndarray) and any(stride < 0 for stride in view.strides):
@@ -167,6 +173,10 @@ class Jax(Backend):
 
         super().__init__()
         self.jax = jax
+
+    @property
+    def runs_kernels(self):
+        return self.jax.default_backend() == "gpu"
 
     def put(self, view):
         return self.jax.device_put(view.copy()) if isinstance(view, np.ndarray) else view
