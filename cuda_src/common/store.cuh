@@ -103,7 +103,8 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
   DEVICE void put_codes(const L& lane, const Where& where, const Math* values, float inverse) const {
     if constexpr (same<Code, e2m1>) {
       FloatPair pairs[L::size / 2];
-      UNROLL for (int i = 0; i < L::size; i += 2) pairs[i / 2] = {float(values[i]) * inverse, float(values[i + 1]) * inverse};
+      auto code = [&](int i) { return multiply_unflushed(float(values[i]), inverse); };  // the least scales are subnormal
+      UNROLL for (int i = 0; i < L::size; i += 2) pairs[i / 2] = {code(i), code(i + 1)};
       data.store(lane.in_pairs(), where, pairs);
     } else {
       float codes[L::size];
