@@ -16,7 +16,7 @@ struct FloatPair {
 // The code of a size is the least of three lines and 7. Adding 2^23 rounds each line to the nearest even integer.
 DEVICE u32 round_to_e2m1(float value) {
   constexpr float whole = 1 << 23;
-  float size = fabsf(value);
+  float size = unflushed_size(value);
   u32 small = float_bits(fmaf(size, 2, whole)), middle = float_bits(size + (whole + 2));
   u32 large = float_bits(fmaf(size, 0.5f, whole + 4));
   return (lesser(lesser(small, middle), lesser(large, float_bits(whole + 7))) & 7) | (float_bits(value) >> 28 & 8);
