@@ -14,6 +14,7 @@ RIVALS = (
     "eager",
     "torch.compile",
     "liger",
+    "liger's norms",
     "megatron",
     "fla",
     "xla",
@@ -142,6 +143,9 @@ def _headline(results: dict[str, Any]) -> str:
         "Qwen3-30B-A3B's experts on one token, eager": "layers/qwen3_moe/1tokens/eager",
         "Qwen3-30B-A3B's experts with routing, forward and backward": "layers/qwen3_moe/time",
         "gpt-oss's experts, likewise": "layers/gpt_oss/time",
+        "A training step of Llama-8B's width, four layers, after `ca.patch`": "models/llama/step",
+        "The same for Qwen3-30B-A3B": "models/qwen3_moe/step",
+        "The same for gpt-oss": "models/gpt_oss/step",
         "Host time of a small call": "host/forward",
     }
     rows = []

@@ -52,6 +52,8 @@ def _build(name: str, layers: int, device: str, smoke: bool) -> Any:
     transformers, family = peers.load("transformers"), FAMILIES[name]
     sizes = {key: SMOKE.get(key, size) if smoke else size for key, size in family.sizes.items()}
     sizes |= {"num_hidden_layers": layers, "vocab_size": 64 if smoke else layers * family.words_per_layer}
+    if name == "gpt_oss":  # A sliding window's cache counts in Python, so that each token would compile anew.
+        sizes |= {"layer_types": ["full_attention"] * layers}
     torch.manual_seed(0)
     with torch.device(device):
         config = transformers.AutoConfig.for_model(name, **sizes)
