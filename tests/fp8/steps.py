@@ -28,13 +28,37 @@ def permuted(arrays):
     x, choices = arrays["x"], arrays["choices"]
     y = np.zeros((len(choices), x.shape[-1]))
     for row in np.flatnonzero(choices >= 0):
-        token, choice = divmod(choices[row], TOP)
+        token, choice = divmod(choices[row], arrays["rows"].shape[1])
         y[row] = x[token, choice] if x.ndim == 3 else x[token]
     return Bounded.load(y, SINGLE)
 
 
 def permute(given, **keywords):
     return ca.permute.quantize(given["x"], ca.Routing(None, given["rows"], given["choices"]), **keywords)
+
+
+def _check(backend, run, y, format, given=None, layout=None):
+    buffers = layout and checks.Buffers(backend, y.value.shape, format, layout=layout)
+    backend.poison_pool()
+    q = run(format=format, quant_scale=backend.put(given), out=buffers and buffers.out)
+    checks.assert_formats(q, format)
+    checks.assert_of(backend, q, y, given)
+    if buffers:
+        buffers.assert_returned(q)
+    backend.assert_unwritten(but=buffers.views if buffers else ())
+    return q
+
+
+def check_permute(backend, arrays, format, given=None, layout=None):
+    y = permuted(arrays)
+    return _check(backend, lambda **keywords: permute(backend.put_all(arrays), **keywords), y, format, given, layout)
+
+
+def check_norm(backend, case, format, given=None, layout=None):
+    def run(**keywords):
+        return case.op.quantize(**backend.put_all(case.inputs), **case.keywords, **keywords)
+
+    return _check(backend, run, case.expected()["y"], format, given, layout)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -71,7 +71,7 @@ def test_layouts_that_need_strides_are_refused(format, transposed):
         ca.silu.backward(x, x, format=format, transposed=transposed)
 
 
-@pytest.mark.parametrize("name", ["forward:128+128", "backward:128", "permute:nvfp4", "norm:128"])
+@pytest.mark.parametrize("name", ["forward:128+128", "backward:128", "permute:nvfp4", "norm:mxfp4"])
 @pytest.mark.thorough(one_in=1)
 def test_no_gradient_is_dropped_in_silence(name):
     step = step_of(name)
@@ -82,5 +82,5 @@ def test_no_gradient_is_dropped_in_silence(name):
 
     for derivative in (jax.grad(loss), lambda x: jax.jvp(loss, (x,), (x,))):
         with pytest.raises(TypeError, match="no gradient"):
-            jax.eval_shape(derivative, given["x"])
+            jax.jit(derivative).lower(given["x"])
     jax.eval_shape(jax.grad(lambda x: loss(jax.lax.stop_gradient(x))), given["x"])

@@ -6,35 +6,11 @@ import pytest
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
 from tests.fp8 import checks
-from tests.fp8.checks import FORMATS, Buffers, on_formats
-from tests.fp8.steps import permute, permuted, permuting
+from tests.fp8.checks import FORMATS, on_formats
+from tests.fp8.steps import check_norm, check_permute, permute, permuted, permuting
 from tests.support.cases import F16, F32, F64, LAYOUTS, UNARY, describe
 
 MAIN = ("column_major", "row", "tensor", "square", "nvfp4")
-
-
-def _check(backend, run, y, format, given=None, layout=None):
-    buffers = layout and Buffers(backend, y.value.shape, format, layout=LAYOUTS[layout])
-    backend.poison_pool()
-    q = run(format=format, quant_scale=backend.put(given), out=buffers and buffers.out)
-    checks.assert_formats(q, format)
-    checks.assert_of(backend, q, y, given)
-    if buffers:
-        buffers.assert_returned(q)
-    backend.assert_unwritten(but=buffers.views if buffers else ())
-    return q
-
-
-def check_permute(backend, arrays, format, given=None, layout=None):
-    y = permuted(arrays)
-    return _check(backend, lambda **keywords: permute(backend.put_all(arrays), **keywords), y, format, given, layout)
-
-
-def check_norm(backend, case, format, given=None, layout=None):
-    def run(**keywords):
-        return case.op.quantize(**backend.put_all(case.inputs), **case.keywords, **keywords)
-
-    return _check(backend, run, case.expected()["y"], format, given, layout)
 
 
 @on_formats(kernel_paths=("column_major",))
@@ -63,10 +39,10 @@ def test_permute_of_rows_too_wide_for_registers(backend):
 
 @on_formats("column_major", "row")
 @pytest.mark.parametrize("backend", ["emulated", pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
-def test_no_choice_makes_a_kernel_read_outside_x(backend, format):
+def test_a_row_out_of_range_is_dropped_on_the_gpu(backend, format):
     arrays = permuting()
-    wild = np.resize(np.array([47 * 3, 2**31 - 1, -(2**31)], np.int32), len(arrays["choices"]))
-    given = backend.put_all(arrays | {"choices": np.where(arrays["choices"] < 0, wild, arrays["choices"])})
+    wild = np.resize(np.array([len(arrays["choices"]), -2, 2**31 - 1, -(2**31)], np.int32), arrays["rows"].shape)
+    given = backend.put_all(arrays | {"rows": np.where(arrays["rows"] < 0, wild, arrays["rows"])})
     checks.assert_of(backend, permute(given, format=format), permuted(arrays))
 
 
@@ -120,9 +96,9 @@ def test_a_nan_spoils_its_row_alone(backend, format):
 @pytest.mark.parametrize("op", ["permute", "norm"])
 def test_a_given_scale_and_buffers(backend, op, name, given, layout):
     if op == "permute":
-        check_permute(backend, permuting(), FORMATS[name], given, layout)
+        check_permute(backend, permuting(), FORMATS[name], given, LAYOUTS[layout])
     else:
-        check_norm(backend, deltanet.rms((6, 200)), FORMATS[name], given, layout)
+        check_norm(backend, deltanet.rms((6, 200)), FORMATS[name], given, LAYOUTS[layout])
 
 
 @on_formats("128", "row", "square", "nvfp4-swizzled")

@@ -134,6 +134,7 @@ DROPPING = {
     "transposed": lambda x: ca.silu.quantize(x[None], format=BLOCKS, transposed=BLOCKS).transposed.dequantize().sum(),
     "row_scale": lambda x: ca.silu.backward(x, x, row_scale=x.new_ones(()), format=BLOCKS).row_scale,
     "norm": lambda x: ca.rms_norm.quantize(x, format=ca.NVFP4()).tensor_scale,
+    "only_integers": lambda x: ca.silu.quantize(x, format=ca.MXFP4()).dequantize(),
     "permute": lambda x: _through_permute(x.flatten()).scale.sum(),
 }
 

@@ -186,6 +186,9 @@ class Jax(Backend):
         assert array.devices() == {self.jax.devices()[0]}
         return np.array(array)
 
+    def poison_pool(self):
+        """XLA chooses its results' memory by itself."""
+
 
 BACKENDS = {
     "numpy": NumPy,

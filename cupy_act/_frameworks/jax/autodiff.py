@@ -46,6 +46,8 @@ def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arra
         training.backward(tuple(tangents), str(inputs["x"].dtype))  # raises for a call that has no gradient
         return _portable_tangents(family, types, saved, tangents)
 
+    if not carriers:  # MXFP4 has only integers, which JAX would take for constants: raise at once
+        push(saved, tangents)
     pull = functools.partial(_gradients, training, inputs)
     return results, Linear(push, pull, types)(saved, tangents)
 
