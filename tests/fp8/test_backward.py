@@ -15,7 +15,7 @@ from tests.support.checks import backward
     *FORMATS,
     *("column_major+column_major", "swizzled+swizzled", "row+row", "tensor+tensor", "square+square", "packed+packed"),
     *("mxfp4+mxfp4", "nvfp4+nvfp4-swizzled", "row+128", "128+row"),
-    kernel_paths=("column_major", "row", "column_major+column_major"),
+    kernel_paths=("column_major", "row", "nvfp4-swizzled", "column_major+column_major"),
 )
 def test_every_format(backend, format, transposed):
     """The halves of dx meet between two blocks, as in most models."""
@@ -41,7 +41,7 @@ def test_the_other_frameworks(framework, format, transposed):
         "shifted_doubles": "128 row swizzled+swizzled",
         "column_major": "128 128+128",
     },
-    kernel_paths=("groups-column_major+column_major", "slabs-tensor"),
+    kernel_paths=("groups-column_major+column_major", "slabs-tensor", "defined-128+mxfp4"),
 )
 def test_ops_options_layouts_and_padding(backend, call, format, transposed):
     subject, arrays, options = call()
@@ -93,7 +93,7 @@ def test_rows_of_any_width(backend, width):
     check_backward(backend, SWIGLU, arrays, ROW)
 
 
-@on_pairs("128", "row", "128+128")
+@on_pairs("128", "row", "128+128", kernel_paths=("128+128",))
 @pytest.mark.parametrize("shape", [(1100, 16), (3, 9000)], ids=describe)
 def test_sums_that_span_many_tiles(backend, format, transposed, shape):
     arrays = inputs(SILU, shape, BF16, bias=F32) | {"row_scale": np.array(0.5, F32)}

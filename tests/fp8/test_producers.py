@@ -13,7 +13,7 @@ from tests.support.cases import F16, F32, F64, LAYOUTS, UNARY, describe
 MAIN = ("column_major", "row", "tensor", "square", "nvfp4")
 
 
-@on_formats(kernel_paths=("column_major",))
+@on_formats(kernel_paths=("column_major", "row", "nvfp4-swizzled"))
 def test_permute_in_every_format(backend, format):
     checks.assert_dequantizes(backend, check_permute(backend, permuting(), format))
 
@@ -46,7 +46,7 @@ def test_a_row_out_of_range_is_dropped_on_the_gpu(backend, format):
     checks.assert_of(backend, permute(given, format=format), permuted(arrays))
 
 
-@on_formats(kernel_paths=("column_major",))
+@on_formats(kernel_paths=("column_major", "square"))
 def test_rms_norm_in_every_format(backend, format):
     checks.assert_dequantizes(backend, check_norm(backend, deltanet.ungated((134, 200)), format))
 
