@@ -65,6 +65,11 @@ ROUTING = {
     "combine": "rows, routing, probs=None, *, out=None",
     "Routing": "group_sizes, rows, choices",
 }
+FORMAT, TWO_FORMATS = "format, quant_scale=None, ", "transposed=None, quant_scale=None"
+QUANTIZING = {
+    "permute": f"x, routing, *, {FORMAT}out=None",
+    **{name: LAYERS[name][0].replace("*, ", f"*, {FORMAT}") + "out=None" for name in ("rms_norm", "gated_rms_norm")},
+}
 SWIGLU = "activation=<cupy_act.swiglu(alpha=1.0)>"
 MATH = {
     **dict.fromkeys(["exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf"], "x, /"),
@@ -81,8 +86,12 @@ SIGNATURES = {
     **{f"{name}.backward": f"dy, {shared}{own}{GRADIENTS}" for name, (shared, _, own) in LAYERS.items()},
     **{f"math.{name}": arguments for name, arguments in MATH.items()},
     "Op.__call__": f"self, x, up=None, *, {ARRAYS}, out=None, **options",
-    "Op.backward": f"self, dy, x, up=None, *, {ARRAYS}, {GRADIENTS}, **options",
-    "Op.quantize": f"self, x, up=None, *, format, quant_scale=None, {ARRAYS}, out=None, **options",
+    "Op.backward": (
+        f"self, dy, x, up=None, *, {ARRAYS}, wrt=None, return_output=False, "
+        f"format=None, {TWO_FORMATS}, out=None, **options"
+    ),
+    "Op.quantize": f"self, x, up=None, *, format, {TWO_FORMATS}, {ARRAYS}, out=None, **options",
+    **{f"{name}.quantize": arguments for name, arguments in QUANTIZING.items()},
     "Op.with_options": "self, **options",
     "Op.gated": "self",
     "Op.plot": "self, low=-5.0, high=5.0, *, ax=None",
@@ -91,8 +100,10 @@ SIGNATURES = {
     "define": "name, function, /, **parameters",
     "FP8": "dtype='e4m3', block=128, pow2=False, amax_floor=1e-10, scale_layout='row_major'",
     "MXFP8": "dtype='e4m3', scale_layout='row_major'",
+    "MXFP4": "scale_layout='row_major', rounding='up'",
+    "NVFP4": "scale_layout='row_major'",
     "Grads": "*, " + ", ".join(f"{name}=None" for name in GRADS) + ", parameters=<factory>",
-    "Quantized": "data, scale, *, amax=None, format=None",
+    "Quantized": "data, scale, *, amax=None, format=None, tensor_scale=None, transposed=None",
     "Quantized.dequantize": "self",
     "nn.Activation": "op, **options",
     "nn.Activation.forward": "self, x, up=None, **arrays",
@@ -115,8 +126,9 @@ SIGNATURES = {
     "combine.backward": f"dy, rows, routing, probs=None, *, {GRADIENTS}",
     "nn.GroupedMLP.forward": "self, x, group_sizes, probs=None",
 }
+FORMATS = ["FP8", "MXFP8", "MXFP4", "NVFP4"]
 NAMES = {
-    "": [*UNARY, *GATED, *LAYERS, *ROUTING, "FP8", "MXFP8", "Grads", "Op", "Quantized", "define", "get"],
+    "": [*UNARY, *GATED, *LAYERS, *ROUTING, *FORMATS, "Grads", "Op", "Quantized", "define", "get"],
     ".math": list(MATH),
     ".nn": ["Activation", "GroupedMLP", "MLP", "MoE", "grouped_mlp", "mlp", "moe"],
     ".compat": ["causal_conv1d", "megatron", "primus", "transformer_engine"],
@@ -180,10 +192,11 @@ def test_attributes():
     methods = {"backward", "quantize", "with_options", "gated", "plot", "cuda_source"}
     assert public(ca.swiglu) == {"name", "is_gated", *methods}
     for name in (*LAYERS, "permute", "combine"):
-        assert public(getattr(ca, name)) == {"name", "backward"}
+        assert public(getattr(ca, name)) == {"name", "backward", *["quantize"] * (name in QUANTIZING)}
     assert public(ca.Grads()) == {*GRADS, "parameters"}
-    assert public(ca.Quantized(None, None)) == {"data", "scale", "amax", "format", "dequantize"}
-    for format in (ca.FP8(), ca.MXFP8()):
+    fields = {"data", "scale", "amax", "format", "tensor_scale", "transposed"}
+    assert public(ca.Quantized(None, None)) == {*fields, "dequantize"}
+    for format in (getattr(ca, name)() for name in FORMATS):
         assert public(format) == {field.name for field in dataclasses.fields(format)}
 
 
@@ -206,5 +219,6 @@ def test_pickles_name_no_private_module():
     things += [ca.define("cube", lambda x: x**3), ca.FP8(), ca.MXFP8(), ca.Grads(), ca.Quantized(0, 0, format=ca.FP8())]
     things += [ca.silu.backward, ca.l2_norm.backward, ca.nn.Activation("silu"), ca.nn.GroupedMLP(2, 4, 4)]
     things += [ca.Routing(1, 2, 3), ca.combine.backward, ca.nn.MoE(2, 4, 4), ca.nn.MLP(4, 4)]
+    things += [ca.MXFP4(), ca.Quantized(0, 0, transposed=ca.Quantized(0, 0, format=ca.NVFP4())), ca.permute.quantize]
     for thing in things:
         assert b"cupy_act._" not in pickle.dumps(thing), thing

@@ -12,8 +12,11 @@ import torch.nn.functional as F
 import cupy_act as ca
 from cupy_act._core.family import _KINDS
 from cupy_act.nn import GroupedMLP
+from tests.fp8 import checks as fp8
 from tests.frameworks.torch_support import Recorder
 from tests.support import processes
+from tests.support.backends import Torch
+from tests.support.cases import SWIGLU
 
 STORED = Path(__file__).parent / "data" / "stored"
 GPT_OSS = ca.swiglu_oai.with_options(interleave=1, limit=1.5)
@@ -47,8 +50,28 @@ def test_pickled_formats_and_results():
     stored = unpickled("objects.pickle")
     assert stored["formats"] == [ca.FP8("e5m2", 64, True, 1e-4, "column_major"), ca.MXFP8("e5m2", "swizzled")]
     assert stored["quantized"].dequantize().tolist() == [[1, -2, 0.5, 288]]
+    assert (stored["quantized"].tensor_scale, stored["quantized"].transposed) == (None, None)
     assert (stored["grads"].x, stored["grads"].bias) == (1.5, None)
     assert stored["grads"].parameters == {}
+
+
+def test_pickled_formats_and_results_for_training():
+    stored = unpickled("quantizers.pickle")
+    blocks = [ca.FP8(block=(128, 128)), ca.FP8(pow2=True, scale_layout="packed")]
+    assert stored["formats"] == [*blocks, ca.MXFP4("swizzled", "down"), ca.NVFP4("swizzled")]
+    q = stored["quantized"]
+    assert (q.format, q.transposed.format, q.tensor_scale) == (ca.NVFP4(), ca.MXFP4(), 0.5)
+    assert q.dequantize().tolist() == q.transposed.dequantize().T.tolist() == [[6, -2], [0.5, 3]]
+
+
+def test_exported_quantizers():
+    """Of dy and x with up to 128 rows, it returns swiglu's y and its Grads, each quantised in both directions."""
+    x, dy = ramp(10, 64).float(), ramp(32, 10).float().T.contiguous()
+    q, grads = torch.export.load(STORED / "quantizers.pt2").module()(dy, x)
+    formats = [each.format for each in (q, q.transposed, grads.x, grads.x.transposed)]
+    assert formats == [ca.NVFP4(), ca.FP8(block=(128, 128)), ca.MXFP4(), ca.FP8(scale_layout="column_major")]
+    fp8.assert_right(Torch("cpu"), q, SWIGLU, arrays := {"x": x.numpy(), "dy": dy.numpy()})
+    fp8.assert_gradients(Torch("cpu"), grads, SWIGLU, arrays)
 
 
 def test_pickled_formula_of_two_inputs_and_parameters():
@@ -141,7 +164,23 @@ def serving_and_routing_calls():
     ca.combine.backward(x[1], rows, routing, probs)
 
 
-CALLS = {"calls.json": every_call, "serving_and_routing_calls.json": serving_and_routing_calls}
+def quantizing_calls():
+    x, square, packed = ramp(6, 64).float(), ca.FP8(block=(128, 128)), ca.FP8(pow2=True, scale_layout="packed")
+    ca.swiglu.quantize(x, format=packed, transposed=ca.MXFP4("swizzled", "down")).transposed.dequantize()
+    ca.gelu.quantize(x, format=ca.NVFP4(), transposed=square, quant_scale=0.25).dequantize()
+    ca.swiglu.backward(x[:, :32], x, bias=x[0], format=square, return_output=True).x.dequantize()
+    STAR.gated().backward(x, x, x.flip(0), format=packed, transposed=ca.NVFP4(), wrt=("up",)).up.dequantize()
+    ca.rms_norm.quantize(x, x[0], format=ca.MXFP4(), eps=0.5, weight_offset=1)
+    ca.gated_rms_norm.quantize(x, x.flip(0), format=ca.FP8(block="tensor"), quant_scale=x[0, 1], gate_before_norm=True)
+    routing = ca.Routing(None, torch.tensor([[2], [0]]).int(), torch.tensor([1, -1, 0]).int())
+    ca.permute.quantize(x[:2], routing, format=ca.FP8("e5m2", "row"))
+
+
+CALLS = {
+    "calls.json": every_call,
+    "serving_and_routing_calls.json": serving_and_routing_calls,
+    "quantizing_calls.json": quantizing_calls,
+}
 
 
 def test_every_kind_of_call_is_stored():
