@@ -70,6 +70,61 @@ def test_fp8_converts_in_hardware_and_uses_no_local_memory_or_atomics():
         assert not re.search(r"\.local|\batom\.|\bred\.", ptx)
 
 
+def fp8_training():
+    x, dy, scale = zeros(512, 4096), zeros(512, 2048), zeros(512, dtype="f4")
+    blocks, square = ca.FP8(scale_layout="column_major"), ca.FP8(block=(128, 128))
+    ca.swiglu.quantize(x, row_scale=scale, format=blocks, transposed=blocks)
+    ca.swiglu.backward(dy, x, format=blocks, transposed=blocks)
+    ca.swiglu.backward(dy, x, row_scale=scale, format=blocks)
+    ca.identity.quantize(x, format=square, transposed=square)
+
+
+def fp4_and_producers():
+    x, routing = zeros(512, 4096), ca.Routing(None, zeros(512, 2, dtype="i4"), zeros(1024, dtype="i4"))
+    ca.swiglu.quantize(x, format=ca.NVFP4("swizzled"), quant_scale=1).dequantize()
+    ca.permute.quantize(x, routing, format=ca.MXFP4())
+    ca.gated_rms_norm.quantize(x, x, x[0], format=ca.FP8(pow2=True, scale_layout="packed"))
+
+
+def awkward_quantizers():
+    x, dy, sizes = zeros(130, 150, dtype="f8"), zeros(130, 75, dtype="f2"), zeros(3, dtype="i8")
+    row, square, packed = ca.FP8("e5m2", "row"), ca.FP8(block=(128, 128)), ca.FP8(pow2=True, scale_layout="packed")
+    ca.swiglu.backward(dy, x, interleave=3, format=ca.NVFP4(), transposed=row).x.dequantize()
+    ca.swiglu.backward(dy, x, interleave=1, bias=x[:3], group_sizes=sizes, format=packed).x.dequantize()
+    ca.swiglu.backward(x, x, x, bias=x[0], format=square, transposed=ca.MXFP4("swizzled", "down")).x.dequantize()
+    ca.rms_norm.quantize(zeros(2, 33001, dtype="f2"), format=row)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 89, 90, 100, 120])
+@pytest.mark.parametrize("calls", [fp8_training, fp4_and_producers, awkward_quantizers])
+@pytest.mark.thorough(unless={"calls": [fp4_and_producers], "architecture": [75]})
+def test_quantizers_for_training_compile_without_a_warning(calls, architecture):
+    test_compiles_without_a_warning(calls, architecture)
+
+
+@pytest.mark.thorough
+def test_quantizers_for_training_compile_with_64_bit_indices():
+    for kernel in kernels_of(lambda: (fp4_and_producers(), awkward_quantizers()), Target(narrow_index_limit=1)):
+        assert "Index = i64" in kernel.members or kernel.name in ("reset_amax", "group_offsets")
+        assert not compile_for(kernel, 90, ptx=True)[1]
+
+
+@pytest.mark.parametrize("calls", [fp8_training, fp4_and_producers])
+@pytest.mark.thorough(unless={"calls": [fp8_training]})
+def test_quantizers_for_training_load_whole_vectors_and_use_no_local_memory_or_atomics(calls):
+    for kernel in kernels_of(calls):
+        ptx, log = compile_for(kernel, 90, ptx=True)
+        assert not log
+        assert b"ld.global.v4.b32" in ptx or kernel.name in ("dequantize", "sum_partials")
+        assert not re.search(rb"\.local|\batom\.|\bred\.", ptx), kernel.name
+
+
+def test_fp4_codes_come_from_products_that_keep_subnormal_numbers():
+    """The emulator flushes nothing, so it cannot show this."""
+    (kernel,) = kernels_of(lambda: ca.identity.quantize(zeros(4, 64, dtype="f4"), format=ca.MXFP4()))
+    assert set(re.findall(rb"\bmul\S*\.f32", compile_for(kernel, 90, ptx=True)[0])) == {b"mul.rn.f32"}
+
+
 def live_rows():
     x, y, keep = zeros(4, 64, 512), zeros(4, 64, 256), {"row_counts": zeros(4, dtype="i4"), "padding": "keep"}
     ca.swiglu(x, bias=zeros(4, 512), out=y, **keep)

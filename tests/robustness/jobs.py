@@ -8,6 +8,7 @@ import pytest
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
 from tests.fp8 import checks as fp8
+from tests.fp8 import steps
 from tests.routing import cases as routing
 from tests.support import checks
 from tests.support.cases import BF16, BLEND, F32, SILU, SWIGLU, blank, inputs, normal, parameter
@@ -79,6 +80,60 @@ class Quantize(Job):
         fp8.assert_right(backend, results, SWIGLU, self.arrays | {"dy": dy}, limit=option)
 
 
+class Quantizing(Job):
+    """Its results are a dict of `Quantized`, each with the formats that `formats` has under its name."""
+
+    def download(self, backend, results):
+        return {(name, part): a for name, q in results.items() for part, a in fp8.parts(backend, q).items()}
+
+    def buffers(self, backend, results):
+        shapes = {name: fp8.stored_values(backend, q).shape for name, q in results.items()}
+        return {name: fp8.Buffers(backend, shapes[name], **formats).out for name, formats in self.formats.items()}
+
+
+class BothDirections(Quantizing):
+    """y has a first pass for its tensor's scale, and dx one for its columns' scales."""
+
+    def __init__(self, rows, seed):
+        super().__init__(inputs(SWIGLU, (rows, 128), BF16, scale=F32), seed)
+        self.formats = {
+            "y": {"format": fp8.NVFP4, "transposed": fp8.COLUMN_MAJOR},
+            "x": {"format": fp8.PACKED, "transposed": fp8.ROW},
+        }
+
+    def run(self, given, option=2, out=None):
+        y = ca.swiglu.quantize(**checks.without_dy(given), **self.formats["y"], limit=option, out=out and out["y"])
+        gradients = out and ca.Grads(x=out["x"])
+        return {"y": y, "x": ca.swiglu.backward(**given, **self.formats["x"], limit=option, out=gradients).x}
+
+    def check(self, backend, results, option=2):
+        fp8.assert_right(backend, results["y"], SWIGLU, self.arrays, limit=option)
+        fp8.assert_gradients(backend, ca.Grads(x=results["x"]), SWIGLU, self.arrays, limit=option)
+
+
+class Producers(Quantizing):
+    """The other kernels that quantise along the rows."""
+
+    def __init__(self, rows, seed):
+        super().__init__(steps.permuting(tokens=rows, width=64, seed=seed) | inputs(SILU, (rows, 64), BF16), seed)
+        self.formats = {"rows": {"format": fp8.MXFP4}, "norm": {"format": fp8.SQUARE}, "x": {"format": fp8.BLOCKS}}
+
+    def run(self, given, option=2, out=None):
+        keywords = {name: formats | {"out": out and out[name]} for name, formats in self.formats.items()}
+        keywords["x"]["out"] = out and ca.Grads(x=out["x"])
+        return {
+            "rows": steps.permute(given, **keywords["rows"]),
+            "norm": ca.rms_norm.quantize(given["x"], eps=option, **keywords["norm"]),
+            "x": ca.silu.backward(given["dy"], given["x"], alpha=option, **keywords["x"]).x,
+        }
+
+    def check(self, backend, results, option=2):
+        floats = {name: self.arrays[name] for name in ("x", "dy")}
+        fp8.assert_of(backend, results["rows"], steps.permuted(self.arrays))
+        fp8.assert_of(backend, results["norm"], deltanet.Case(ca.rms_norm, floats, {"eps": option}).expected()["y"])
+        fp8.assert_gradients(backend, ca.Grads(x=results["x"]), SILU, floats, alpha=option)
+
+
 class DeltaNet(Job):
     def __init__(self, make, rows, seed):
         case = make((1, rows, 64))
@@ -137,11 +192,15 @@ def make_job(name, rows=37, seed=0):
         return Learning(rows, seed)
     if name == "serving":
         return Serving(rows, seed)
+    if name == "both_directions":
+        return BothDirections(rows, seed)
+    if name == "producers":
+        return Producers(rows, seed)
     if name in fp8.FORMATS:
         return Quantize(fp8.FORMATS[name], rows, seed)
     return DeltaNet(getattr(deltanet, name), rows, seed)
 
 
-NAMES = ("activation", "learning", "128", "row", "tensor")
+NAMES = ("activation", "learning", "128", "row", "tensor", "both_directions", "producers")
 NAMES += ("conv", "serving", "l2", "rms", "ungated", "grouped", "decay", "routing")
 on_each_job = pytest.mark.parametrize("name", NAMES)

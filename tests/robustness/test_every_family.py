@@ -40,7 +40,8 @@ def test_row_counts_and_options_need_few_kernels(name):
             job.run(Emulated().put_all(job.arrays), option=1 + step % 50 / 10)
 
     names = [kernel.name for kernel in kernels_of(calls, Target())]
-    assert max(map(names.count, names)) <= 5
+    # A transposed copy's rows are as long as the row count, so each of that job's four passes meets five alignments.
+    assert max(map(names.count, names)) <= (4 * 5 if name == "both_directions" else 5)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("decay", "routing")])  # no options
@@ -119,6 +120,15 @@ def test_quantize_with_one_misaligned_argument(backend, format, argument):
 @pytest.mark.parametrize("backend", [pytest.param("cupy", marks=pytest.mark.gpu), "numpy"], indirect=True)
 def test_quantize_at_the_launch_limits(backend, format, shape):
     fp8.assert_dequantizes(backend, fp8.check(backend, SWIGLU, inputs(SWIGLU, shape, BF16, scale=F32), format))
+
+
+@pytest.mark.parametrize("shape", [(262142, 2), (2, 131072)], ids=describe)
+@pytest.mark.parametrize("backend", [pytest.param("cupy", marks=pytest.mark.gpu), "numpy"], indirect=True)
+@pytest.mark.thorough(unless={"backend": ["cupy"]})
+def test_both_directions_at_the_launch_limits(backend, shape):
+    arrays = inputs(SWIGLU, shape, BF16, scale=F32)
+    fp8.check(backend, SWIGLU, arrays, fp8.MXFP4, transposed=fp8.ROW)
+    fp8.check_backward(backend, SWIGLU, arrays, fp8.ROW, fp8.COLUMN_MAJOR)
 
 
 @pytest.mark.parametrize("shape", [(262141, 4), (3, 131072)], ids=describe)

@@ -13,6 +13,7 @@ from tests.fp8.reference import assert_quantized, dequantized
 from tests.frameworks.test_cupy import copy_on, produce_slowly, zeros
 from tests.robustness.jobs import NAMES, make_job, on_each_job
 from tests.support.backends import BACKENDS, CuPy, Torch
+from tests.support.bounded import SINGLE, Bounded
 from tests.support.cases import BF16, F32, SWIGLU, Y, inputs, ones_and_twos
 from tests.support.compare import assert_about, assert_same_bits, assert_within, ulp
 
@@ -142,3 +143,18 @@ def test_quantize_more_than_2_to_the_32_elements():
     assert_within(first_and_last(q.dequantize()), exact, ulp(exact, F32) / 2)
     del q
     release()
+
+
+@pytest.mark.large
+def test_both_directions_past_2_to_the_32_elements():
+    # 18 GB. Only the last 128 rows are not 0, and in both directions the last of their codes lie past byte 2^32.
+    gpu, rows, end = CuPy(), 2**20 + 128, fp8.uneven((128, 4096))
+    cupy, y = gpu.cupy, Bounded.load(end, SINGLE)
+    x = zeros(cupy, (rows, 4096), BF16)
+    copy_on(cupy.cuda.get_current_stream(), x[-128:], gpu.put(end))
+    q = ca.identity.quantize(x, format=fp8.BLOCKS, transposed=fp8.BLOCKS)
+    fp8.assert_of(gpu, ca.Quantized(q.data[-128:], q.scale[-128:], format=fp8.BLOCKS), y)
+    columns = ca.Quantized(q.transposed.data[-8:, -128:], q.transposed.scale[-8:, -1:], format=fp8.BLOCKS)
+    fp8.assert_of(gpu, columns, y.rearranged(lambda array: array.T[-8:]))
+    del x, q, columns
+    cupy.get_default_memory_pool().free_all_blocks()

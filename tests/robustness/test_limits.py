@@ -38,11 +38,14 @@ def grids(monkeypatch):
         ca.swiglu,
         lambda x: ca.silu.backward(x, x),
         lambda x: ca.swiglu.quantize(x, format=fp8.TENSOR),
+        lambda x: ca.swiglu.quantize(x, format=fp8.NVFP4, transposed=fp8.ROW),
+        lambda x: ca.silu.backward(x, x, format=fp8.TENSOR),
+        lambda x: ca.rms_norm.quantize(x, format=fp8.SQUARE),
         ca.l2_norm,
         lambda x: ca.decay_gate(x, repeated(1)),
         lambda x: ca.causal_conv1d(x, repeated(64, 4)),
     ],
-    ids=["forward", "backward", "quantize", "norm", "decay", "conv"],
+    ids=["forward", "backward", "quantize", "transposed", "quantized dx", "quantized norm", "norm", "decay", "conv"],
 )
 def test_too_many_blocks_raise_before_any_launch(grids, call):
     with pytest.raises(ValueError, match="at most 2147483647 blocks"):
@@ -77,6 +80,14 @@ def test_rank_32(backend):
     shape = (2, *[1] * 29, 3, 32)
     check(backend, SWIGLU, inputs(SWIGLU, shape, BF16, bias=F32, scale=F32))
     fp8.check(backend, SWIGLU, inputs(SWIGLU, shape, BF16), fp8.BLOCKS)
+
+
+@on_backends("numpy", "emulated", "cupy")
+@pytest.mark.thorough(unless={"backend": ["numpy", "cupy"]})
+def test_rank_32_in_both_directions(backend):
+    arrays = inputs(SWIGLU, (2, *[1] * 29, 6, 32), BF16)
+    fp8.assert_dequantizes(backend, fp8.check(backend, SWIGLU, arrays, fp8.SQUARE, transposed=fp8.MXFP4))
+    fp8.assert_dequantizes(backend, fp8.check_backward(backend, SWIGLU, arrays, fp8.PACKED, fp8.NVFP4).x)
 
 
 def test_experts(backend):
