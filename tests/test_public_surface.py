@@ -114,11 +114,11 @@ SIGNATURES = {
     ),
     "nn.MLP": (
         f"hidden_size, intermediate_size, *, {SWIGLU}, bias=False, "
-        "packed=False, recompute=False, device=None, dtype=None"
+        "packed=False, recompute=False, fp8=None, device=None, dtype=None"
     ),
     "nn.MLP.forward": "self, x",
     "nn.MoE.forward": "self, x, expert_ids, probs",
-    "nn.mlp": f"x, *, {SWIGLU}, recompute=False, **weights",
+    "nn.mlp": f"x, *, {SWIGLU}, recompute=False, fp8=None, **weights",
     "nn.grouped_mlp": f"x, group_sizes, probs=None, *, {SWIGLU}, recompute=False, **weights",
     "nn.moe": f"x, expert_ids, probs, *, {SWIGLU}, recompute=False, **weights",
     **ROUTING,
@@ -149,6 +149,8 @@ SCHEMAS = [
     ),
     "expert_bias(Tensor y, Tensor bias, Tensor? scale, Tensor sizes, Tensor? rows, Tensor? choices, Tensor? ids)"
     " -> Tensor",
+    "fp8_mlp(str settings, Tensor[] tensors) -> Tensor[]",
+    "fp8_mlp_backward(str settings, Tensor dy, Tensor[] saved, str wanted, ScalarType x_dtype) -> Tensor[]",
     "grouped_linear(Tensor x, Tensor weight, Tensor ends, *, bool zero_padding) -> Tensor",
     "grouped_affine(Tensor x, Tensor weight, Tensor bias, Tensor? scale, Tensor sizes, Tensor ends) -> Tensor",
     "grouped_weight_gradient(Tensor dy, Tensor x, Tensor ends) -> Tensor",

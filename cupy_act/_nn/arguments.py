@@ -86,9 +86,19 @@ def projections(layer: str, /, op_text: str, given: tuple[str, ...]) -> tuple[st
 
 
 def checked_weights(
-    layer: str, x: Tensor, op: Op, parameters: Mapping[str, Tensor], weights: Mapping[str, Any], *, has_experts: bool
+    layer: str,
+    x: Tensor,
+    op: Op,
+    parameters: Mapping[str, Tensor],
+    weights: Mapping[str, Any],
+    *,
+    has_experts: bool,
+    casts: bool = True,
 ) -> tuple[tuple[str, ...], dict[str, Tensor]]:
-    """The names of the first projections, and the weights that are not None: this rank's, in the products' dtype."""
+    """The names of the first projections, and the weights that are not None: this rank's.
+
+    With `casts`, they are in the products' dtype.
+    """
     require_floats(layer, "x", x)
     given = {name: value for name, value in weights.items() if value is not None}
     first = constant(projections, layer, {"op_text": op._text, "given": tuple(given)})
@@ -115,5 +125,5 @@ def checked_weights(
         if given[name].dtype != dtype:
             if working_dtype(given[name]) != dtype:
                 raise TypeError(f"{layer}: x must have {name}'s dtype, {given[name].dtype}, got {x.dtype}")
-            given[name] = given[name].to(dtype)
+            given[name] = given[name].to(dtype) if casts else given[name]
     return first, given

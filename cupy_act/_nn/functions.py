@@ -11,6 +11,7 @@ from .._core.results import PARAMETER
 from .._frameworks import constant, run
 from .._frameworks.torch import internals
 from .._ops.builtin import swiglu
+from .._ops.formats import FP8
 from .._ops.op import Op
 from .._ops.options import flag
 from .._ops.routing import Routing, combine, permute, route_call
@@ -25,6 +26,7 @@ from .arguments import (
     require_shape,
     working_dtype,
 )
+from .fp8 import fp8_mlp
 from .groups import sizes_and_ends, with_bias
 from .products import linear
 from .recompute import Tensors, activate_and_project
@@ -32,20 +34,37 @@ from .recompute import Tensors, activate_and_project
 AnyActivation = Op | str | Activation
 
 
-def mlp(x: Tensor, *, activation: AnyActivation = swiglu, recompute: bool = False, **weights: Tensor | None) -> Tensor:
+def mlp(
+    x: Tensor,
+    *,
+    activation: AnyActivation = swiglu,
+    recompute: bool = False,
+    fp8: FP8 | None = None,
+    **weights: Tensor | None,
+) -> Tensor:
     """down_proj(activation(first projection of x)), for x `[..., hidden]`.
 
     weights     `[out, in]`: `gate_up_proj`, or `gate_proj` and `up_proj`, or `up_proj` alone for a unary activation;
                 `down_proj`; and any of them with `_bias`
     activation  an op, its name, or an `Activation`
     recompute   keep the activation's input for backward, but not its output
+    fp8         `FP8(block=128)` or `FP8(block="row")`: every product runs in FP8, in backward too
     """
+    if fp8 is not None:
+        return dense_in_fp8("mlp", x, activation, recompute, fp8, weights)
     op, parameters = op_and_tensors("mlp", activation)
     first, given = checked_weights("mlp", x, op, parameters, weights, has_experts=False)
     _require_width("mlp", x, given)
     inputs = [F.linear(x, given[name], _like(given.get(f"{name}_bias"), given[name])) for name in first]
     down = given["down_proj"], given.get("down_proj_bias")
     return dense_tail(op, inputs, parameters, *down, recompute=_flag("mlp", recompute))
+
+
+def dense_in_fp8(layer: str, x: Tensor, activation: Any, recompute: Any, fp8: Any, weights: dict[str, Any]) -> Tensor:
+    op, parameters = op_and_tensors(layer, activation)
+    _, given = checked_weights(layer, x, op, parameters, weights, has_experts=False, casts=False)
+    _require_width(layer, x, given)
+    return fp8_mlp(layer, x, op, parameters, given, fp8, _flag(layer, recompute))
 
 
 def dense_tail(

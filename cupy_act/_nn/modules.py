@@ -9,10 +9,12 @@ from torch import Tensor
 
 from .._frameworks.torch import internals
 from .._ops.builtin import swiglu
+from .._ops.formats import FP8
 from .._ops.options import flag, whole_number
 from .activation import Activation, op_and_tensors
 from .arguments import FLOATS, projections, require_floats
-from .functions import AnyActivation, dense_tail, routed_experts, sorted_experts
+from .fp8 import checked_format
+from .functions import AnyActivation, dense_in_fp8, dense_tail, routed_experts, sorted_experts
 
 
 class _Layer(torch.nn.Module):
@@ -66,10 +68,12 @@ class MLP(_Layer):
 
     The projections are `torch.nn.Linear` children: `gate_proj` and `up_proj`; or `gate_up_proj` with `packed=True`; or
     `up_proj` alone for a unary activation. `recompute=True` keeps the activation's input for backward but not its
-    output. The tensors of an `Activation` train with the layer, as `activation.<name>`.
+    output. The tensors of an `Activation` train with the layer, as `activation.<name>`. With `fp8=FP8(block=128)` or
+    `FP8(block="row")` every product runs in FP8, in backward too; the weights keep their dtype.
     """
 
     _name = "MLP"
+    fp8: FP8 | None = None
     gate_up_proj: torch.nn.Linear
     gate_proj: torch.nn.Linear
     up_proj: torch.nn.Linear
@@ -84,16 +88,21 @@ class MLP(_Layer):
         bias: bool = False,
         packed: bool = False,
         recompute: bool = False,
+        fp8: FP8 | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         shapes = self._configure((hidden_size, intermediate_size), activation, packed, recompute, dtype)
+        if fp8 is not None:
+            self.fp8 = checked_format("MLP", fp8, op_and_tensors("MLP", activation)[0], *shapes["down_proj"])
         self._first = tuple(shapes)[:-1]
         for name, (outputs, inputs) in shapes.items():
             self.add_module(name, torch.nn.Linear(inputs, outputs, flag("MLP: bias", bias), device, dtype))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.fp8 is not None:
+            return dense_in_fp8("MLP", x, self.activation, self.recompute, self.fp8, self._weights())
         op, parameters = op_and_tensors("MLP", self.activation)
         require_floats("MLP", "x", x)
         if not x.dim() or x.shape[-1] != self.hidden_size:
@@ -104,8 +113,21 @@ class MLP(_Layer):
             return dense_tail(op, inputs, parameters, down.weight, down.bias, recompute=True)
         return down(op(*inputs, **parameters))  # type: ignore[arg-type]
 
+    def _weights(self) -> dict[str, Tensor | None]:
+        weights: dict[str, Tensor | None] = {}
+        for name in (*self._first, "down_proj"):
+            module = getattr(self, name)
+            is_linear = type(module).forward is torch.nn.Linear.forward and "forward" not in module.__dict__
+            if not is_linear or internals.has_hooks(module):
+                raise TypeError(
+                    f"MLP: with fp8 the projections are not called, so {name} must be a torch.nn.Linear "
+                    "without an adapter or a hook"
+                )
+            weights[name], weights[f"{name}_bias"] = module.weight, module.bias
+        return weights
+
     def extra_repr(self) -> str:
-        return f"{self._options()}, recompute={self.recompute}"
+        return f"{self._options()}, recompute={self.recompute}" + (f", fp8={self.fp8}" if self.fp8 else "")
 
 
 class _Experts(_Layer):

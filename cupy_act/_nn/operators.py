@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._ops.builtin import identity
+from . import fp8 as fp8
 from . import groups as groups
 from .products import linear, outer
 

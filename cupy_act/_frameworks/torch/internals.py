@@ -211,6 +211,11 @@ def may_have_hooks(module: torch.nn.Module) -> bool:
     return not _has_hook_tables or any([len(getattr(module, name)) for name in _HOOKS])
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """False if that cannot be told."""
+    return _has_hook_tables and may_have_hooks(module)
+
+
 # Without it, `moe` copies a result that has more than one axis of tokens.
 
 _untracked_view = _find("torch:ops.aten._unsafe_view.default")
