@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -104,3 +105,10 @@ def no_synchronisation():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def skip_without_product(block):
+    """The scaled one, for FP8 with that `block`."""
+    capability, cuda = torch.cuda.get_device_capability(), tuple(map(int, torch.version.cuda.split(".")))
+    if capability < (8, 9) or (block != "row" and (capability[0] != 9 or cuda < (12, 9))):
+        pytest.skip("PyTorch lacks this product on this card or CUDA release")

@@ -1,19 +1,22 @@
 """`fp8=` of `MLP` and `mlp`."""
 
 import copy
+import io
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import cupy_act as ca
 from cupy_act._nn.fp8 import passes, product
 from cupy_act.nn import MLP, Activation, mlp
+from tests.emulator.tensors import emulating_tensors
 from tests.nn import fp8_reference
-from tests.nn.support import FORMULAS, GPT_OSS, assert_same, differentiate, no_synchronisation
+from tests.nn.support import FORMULAS, GPT_OSS, assert_same, differentiate, no_synchronisation, skip_without_product
 
 BLOCKS, ROWS = ca.FP8(block=128), ca.FP8(block="row")
 LEAKY = Activation("leaky_relu").op
@@ -35,9 +38,7 @@ FROM_THE_RECIPE = 0.025
 @pytest.fixture(params=[BLOCKS, ROWS], ids=["blocks", "rows"])
 def fp8(request, device):
     if device == "cuda":
-        capability, cuda = torch.cuda.get_device_capability(), tuple(map(int, torch.version.cuda.split(".")))
-        if capability < (8, 9) or (request.param == BLOCKS and (capability[0] != 9 or cuda < (12, 9))):
-            pytest.skip("PyTorch lacks this product on this card or CUDA release")
+        skip_without_product(request.param.block)
     return request.param
 
 
@@ -135,6 +136,39 @@ def test_weights_whose_blocks_are_no_multiple_of_four(device, fp8, widths):
     check(*problem(device, fp8, widths=widths))
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_pytorch_accepts_the_operands_on_a_gpu(device, fp8, monkeypatch):
+    """Its checks for CUDA run on fake tensors too, but know only whole blocks."""
+    on_the_cpu, mode, shapes = product.from_dequantized, FakeTensorMode(), []
+
+    def on_a_gpu(each):
+        if not isinstance(each, torch.Tensor):
+            return each
+        return torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="cuda")
+
+    def both(*operands, **options):
+        with mode:
+            shapes.append(F.scaled_mm(*map(on_a_gpu, operands), **options).shape)
+        assert (result := on_the_cpu(*operands, **options)).shape == shapes[-1]
+        return result
+
+    monkeypatch.setattr(product, "from_dequantized", both)
+    for tokens, widths in ((128, (128, 128)), (384, (640, 384))):
+        results(*problem(device, fp8, tokens=(tokens,), widths=widths))
+    assert len(shapes) == (12 if fp8 == BLOCKS else 18)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_the_gpu_s_kernels(device, fp8, kind):
+    layer, x, dy = problem(device, fp8, kind, (131,), (144, 384))
+    with emulating_tensors() as card:
+        check(layer, x, dy)
+    weights = [name for name in weights_of(layer) if name.endswith("_proj")]
+    assert card.launches >= 2 * (len(weights) + 2)  # in each pass: every weight, x or dy, and the activation
+
+
 def test_filler_rows_reach_no_scale(device, fp8):
     """Their activation, softplus(0), would be a million times that of the real rows."""
     layer, x, dy = problem(device, fp8, "unary", (5,))
@@ -228,6 +262,23 @@ def test_it_keeps_less_than_the_bfloat16_layer(device, fp8, tokens, recompute):
     assert kept(fp8) == tokens * (codes + 4 * 256) + scales < kept(None)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_the_activation_s_results_exist_only_in_fp8(device, fp8):
+    layer, x, dy = problem(device, fp8, tokens=(8192,), widths=(128, 2048))
+
+    def peak(run):
+        """In bytes for each result of the activation."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        run()
+        return (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / (8192 * 2048)
+
+    results(layer, x, dy)  # allocates cuBLAS's workspaces
+    assert peak(lambda: layer(x)) < 4 + 2 + 1  # gate and up; y's two copies; and half of a 16-bit y for the rest
+    assert peak(lambda: results(layer, x, dy)) < 4 + 2 + 4 + 2  # gate and up; dy; dx's two copies; likewise
+
+
 def test_autograd_as_usual(device, fp8):
     layer, x, dy = problem(device, fp8, "biases", (2, 9))
     expected, arrays = results(layer, x, dy), {"x": x, **dict(layer.named_parameters())}
@@ -285,10 +336,19 @@ def test_the_operators_describe_their_results(device, fp8, kind):
         assert layouts(backward(text, on_meta[2], saved, *rest)) == layouts(backward(text, dy, real[1:] + kept, *rest))
 
 
-def test_export():
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_export_with_any_number_of_rows(device, fp8, strict):
+    layer, x, dy = problem(device, fp8, "biases", (144,))
+    program = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim("tokens")}], strict=strict)
+    torch.export.save(program, file := io.BytesIO())
+    exported = torch.export.load(io.BytesIO(file.getvalue())).module()
+    for tokens in (144, 9):
+        rows = x[:tokens].detach().requires_grad_()
+        assert_same(results(exported, rows, dy[:tokens]), results(layer, rows, dy[:tokens]))
+
+
+def test_a_program_exported_without_gradients_refuses_them():
     layer, x, dy = problem("cpu", BLOCKS, tokens=(9,))
-    exported = torch.export.export(layer, (x,)).module()
-    assert_same(results(exported, x, dy), results(layer, x, dy))
     with torch.no_grad():
         exported = torch.export.export(layer, (x,)).module()
     with pytest.raises(RuntimeError, match="MLP: x needed no gradient when this program was traced"):

@@ -153,11 +153,10 @@ def _fake_forward(text: str, tensors: list[Tensor]) -> list[Tensor]:
     rows, found = padded_rows(x.numel() // x.shape[-1]), {}
     for own, names in settings.first.items():
         found[f"activation.{own}"] = x.new_empty((rows, len(names) * named[names[0]].shape[0]), dtype=settings.dtype)
-    blocks = (rows + BLOCK - 1) // BLOCK
+    blocks = 1 if settings.block == "row" else (rows + BLOCK - 1) // BLOCK
     for name, width in zip(("x", "hidden"), named["down_proj"].shape, strict=True):
-        layout = ((width, 1), (1, 1)) if settings.block == "row" else ((width, blocks), (1, width))
         found[f"{name}.data"] = x.new_empty((width, rows), dtype=CODE)
-        found[f"{name}.scale"] = x.new_empty_strided(*layout, dtype=torch.float32)
+        found[f"{name}.scale"] = x.new_empty(blocks * width, dtype=torch.float32)
     return [x.new_empty(x.shape, dtype=settings.dtype), *[found[name] for name in settings.kept]]
 
 

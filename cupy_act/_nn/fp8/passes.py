@@ -121,7 +121,9 @@ def forward(settings: Settings, tensors: Tensors) -> list[Tensor]:
     def quantized(name: str, op: Op, **arguments: Any) -> Operand:
         values = op.quantize(**arguments, format=format, transposed=format if f"{name}.data" in settings.kept else None)
         if values.transposed is not None:
-            found[f"{name}.data"], found[f"{name}.scale"] = values.transposed.data, values.transposed.scale
+            found[f"{name}.data"] = values.transposed.data
+            # Flat, or a compiler would need a graph of its own for up to 128 tokens, where one axis has size 1.
+            found[f"{name}.scale"] = values.transposed.scale.mT.view(-1)
         return operand(values)
 
     def projected(rows: Operand, names: list[str]) -> Tensor:
@@ -147,7 +149,10 @@ def backward(settings: Settings, dy: Tensor, saved: Tensors, wanted: list[str], 
     arguments = _arguments(settings, saved, dy.shape, rows)
 
     def kept(name: str) -> Operand:
-        return Operand(saved.pop(f"{name}.data"), saved.pop(f"{name}.scale"), ROWS if format.block == "row" else BLOCKS)
+        data, flat = saved.pop(f"{name}.data"), saved.pop(f"{name}.scale")
+        if format.block == "row":
+            return Operand(data, flat.view(-1, 1), ROWS)
+        return Operand(data, flat.view(-1, len(data)).mT, BLOCKS)
 
     def through(gradient: Operand, names: list[str], dtype: torch.dtype) -> Tensor:
         return product(gradient, weight_operand([saved[name].mT for name in names], settings.weight_format, 1), dtype)
