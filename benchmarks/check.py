@@ -21,10 +21,15 @@ def check_elements(name: str, got: torch.Tensor, expected: torch.Tensor) -> None
         raise WrongResultError(f"{wrong} of {got.numel()} checked values of {name} differ from float64")
 
 
-def check_norm(name: str, got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> None:
-    """The result is right as a whole. For peers, which may round to `dtype` between their steps."""
+def check_norm(
+    name: str, got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, allowed: float | None = None
+) -> None:
+    """The result is right as a whole. For peers, which may round to `dtype` between their steps.
+
+    `allowed` is the share of the norm where the steps are coarser than `dtype`.
+    """
     error = float(_error(name, got, expected).norm() / expected.norm())
-    if not error <= max(3 * torch.finfo(dtype).eps, 1e-5):
+    if not error <= (allowed or max(3 * torch.finfo(dtype).eps, 1e-5)):
         raise WrongResultError(f"{name} differs from float64 by {error:.2g} of its norm")
 
 

@@ -20,6 +20,7 @@ PACKAGES = (
     "triton",
     "liger-kernel",
     "megatron-core",
+    "torchao",
     "fla-core",
     "jax",
     "transformers",
