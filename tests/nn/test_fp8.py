@@ -149,7 +149,8 @@ def test_pytorch_accepts_the_operands_on_a_gpu(device, fp8, monkeypatch):
     def both(*operands, **options):
         with mode:
             shapes.append(F.scaled_mm(*map(on_a_gpu, operands), **options).shape)
-        assert (result := on_the_cpu(*operands, **options)).shape == shapes[-1]
+        result = on_the_cpu(*operands, **options)
+        assert result.shape == shapes[-1]
         return result
 
     monkeypatch.setattr(product, "from_dequantized", both)
