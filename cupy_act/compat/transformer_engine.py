@@ -1,19 +1,47 @@
-"""TransformerEngine's scaled activations, for the arrays of any framework.
+"""TransformerEngine's activations, for the arrays of any framework.
 
-`act_scales` has one value per row. A `glu_interleave_size` of 0 means two halves, gates first.
-With `cupy_act.FP8` or `cupy_act.MXFP8` as its `quantizer`, a forward function returns a `cupy_act.Quantized`.
-The backward functions take no quantizer but None, and return `(grad_input, grad_scales)`,
-the second None without `compute_scale_grad`.
+A gated function takes two halves, gates first, unless `glu_interleave_size` is above 0. `act_scales` has one value per
+row. With a format such as `cupy_act.FP8` as its `quantizer`, a function returns its result, or its input's gradient, as
+a `cupy_act.Quantized`. The scaled backward functions return `(grad_input, grad_scales)`, the second None without
+`compute_scale_grad`.
 """
 
 from typing import Any as _Any
 
+import numpy as _np
+
+from .._frameworks.registry import framework_of as _framework_of
 from .._ops import builtin as _ops
-from .._ops.fp8 import FP8 as _FP8
-from .._ops.fp8 import MXFP8 as _MXFP8
+from .._ops.formats import AnyFormat as _AnyFormat
 from .._ops.op import Op as _Op
 
 __all__ = [
+    "clamped_dswiglu",
+    "clamped_swiglu",
+    "dbias_dgelu",
+    "dbias_dqgelu",
+    "dbias_drelu",
+    "dbias_dsilu",
+    "dbias_dsrelu",
+    "dgeglu",
+    "dgelu",
+    "dglu",
+    "dqgeglu",
+    "dqgelu",
+    "dreglu",
+    "drelu",
+    "dsilu",
+    "dsituglu",
+    "dsreglu",
+    "dsrelu",
+    "dswiglu",
+    "geglu",
+    "gelu",
+    "glu",
+    "qgeglu",
+    "qgelu",
+    "reglu",
+    "relu",
     "scaled_clamped_dswiglu",
     "scaled_clamped_swiglu",
     "scaled_dsituglu",
@@ -22,29 +50,218 @@ __all__ = [
     "scaled_situglu",
     "scaled_srelu",
     "scaled_swiglu",
+    "silu",
+    "situglu",
+    "sreglu",
+    "srelu",
+    "swiglu",
 ]
 
-_Format = _FP8 | _MXFP8 | None
+_Format = _AnyFormat | None
 
 
-def _forward(op: _Op, x: _Any, scales: _Any, quantizer: _Format, **options: _Any) -> _Any:
-    if quantizer is None:
-        return op(x, row_scale=scales, **options)
-    return op.quantize(x, row_scale=scales, format=quantizer, **options)
+def _forward(op: _Op, x: _Any, quantizer: _Format, **options: _Any) -> _Any:
+    return op(x, **options) if quantizer is None else op.quantize(x, format=quantizer, **options)
 
 
-def _backward(
-    op: _Op, dy: _Any, x: _Any, scales: _Any, quantizer: None, scale_grad: bool, **options: _Any
+def _backward(op: _Op, dy: _Any, x: _Any, quantizer: _Format, **options: _Any) -> _Any:
+    return op.backward(dy, x, format=quantizer, **options).x
+
+
+def _zero_row(x: _Any) -> _Any:
+    """Made on x's device, since a copy from the host could not be captured in a graph."""
+    if hasattr(x, "new_zeros"):
+        return x.new_zeros(x.shape[-1])
+    if _framework_of(x) == "cupy":
+        with x.device:
+            return _np.zeros_like(x, shape=x.shape[-1:])  # which NumPy hands to CuPy
+    return _np.zeros(x.shape[-1], x.dtype)  # to JAX, a constant
+
+
+def _bias_backward(op: _Op, dy: _Any, x: _Any, quantizer: _Format) -> tuple[_Any, _Any]:
+    """x holds the bias already. A bias of zeros has the same gradient, which the kernel sums in the same pass."""
+    if not hasattr(x, "shape"):
+        raise TypeError(f"{op.name}: x must be an array, got {type(x).__name__}")
+    if len(x.shape) == 0:
+        raise ValueError(f"{op.name}: x must have a last axis for the bias, got shape ()")
+    grads = op.backward(dy, x, bias=_zero_row(x), format=quantizer)
+    return grads.bias, grads.x
+
+
+def _scaled_backward(
+    op: _Op, dy: _Any, x: _Any, scales: _Any, quantizer: _Format, scale_grad: bool, **options: _Any
 ) -> tuple[_Any, _Any]:
-    if quantizer is not None:
-        raise ValueError(f"{op.name}: quantizer must be None in a backward function, got {quantizer!r}")
-    grads = op.backward(dy, x, row_scale=scales, wrt=None if scale_grad else ("x",), **options)
+    grads = op.backward(dy, x, row_scale=scales, wrt=None if scale_grad else ("x",), format=quantizer, **options)
     return grads.x, grads.row_scale
+
+
+def gelu(input: _Any, quantizer: _Format = None) -> _Any:
+    """GELU in its tanh form."""
+    return _forward(_ops.gelu_tanh, input, quantizer)
+
+
+def dgelu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `gelu`."""
+    return _backward(_ops.gelu_tanh, grad, fwd_input, quantizer)
+
+
+def dbias_dgelu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> tuple[_Any, _Any]:
+    """The sum of `dgelu` over the rows, and `dgelu`."""
+    return _bias_backward(_ops.gelu_tanh, grad, fwd_input, quantizer)
+
+
+def geglu(input: _Any, quantizer: _Format = None) -> _Any:
+    """The gated form of `gelu`."""
+    return _forward(_ops.geglu_tanh, input, quantizer)
+
+
+def dgeglu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `geglu`."""
+    return _backward(_ops.geglu_tanh, grad, fwd_input, quantizer)
+
+
+def qgelu(input: _Any, quantizer: _Format = None) -> _Any:
+    """x sigmoid(1.702 x)."""
+    return _forward(_ops.quick_gelu, input, quantizer)
+
+
+def dqgelu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `qgelu`."""
+    return _backward(_ops.quick_gelu, grad, fwd_input, quantizer)
+
+
+def dbias_dqgelu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> tuple[_Any, _Any]:
+    """The sum of `dqgelu` over the rows, and `dqgelu`."""
+    return _bias_backward(_ops.quick_gelu, grad, fwd_input, quantizer)
+
+
+def qgeglu(input: _Any, quantizer: _Format = None) -> _Any:
+    """The gated form of `qgelu`."""
+    return _forward(_ops.quick_geglu, input, quantizer)
+
+
+def dqgeglu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `qgeglu`."""
+    return _backward(_ops.quick_geglu, grad, fwd_input, quantizer)
+
+
+def relu(input: _Any, quantizer: _Format = None) -> _Any:
+    """ReLU."""
+    return _forward(_ops.relu, input, quantizer)
+
+
+def drelu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `relu`."""
+    return _backward(_ops.relu, grad, fwd_input, quantizer)
+
+
+def dbias_drelu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> tuple[_Any, _Any]:
+    """The sum of `drelu` over the rows, and `drelu`."""
+    return _bias_backward(_ops.relu, grad, fwd_input, quantizer)
+
+
+def reglu(input: _Any, quantizer: _Format = None) -> _Any:
+    """The gated form of `relu`."""
+    return _forward(_ops.reglu, input, quantizer)
+
+
+def dreglu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `reglu`."""
+    return _backward(_ops.reglu, grad, fwd_input, quantizer)
+
+
+def srelu(input: _Any, quantizer: _Format = None) -> _Any:
+    """Squared ReLU."""
+    return _forward(_ops.squared_relu, input, quantizer)
+
+
+def dsrelu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `srelu`."""
+    return _backward(_ops.squared_relu, grad, fwd_input, quantizer)
+
+
+def dbias_dsrelu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> tuple[_Any, _Any]:
+    """The sum of `dsrelu` over the rows, and `dsrelu`."""
+    return _bias_backward(_ops.squared_relu, grad, fwd_input, quantizer)
+
+
+def sreglu(input: _Any, quantizer: _Format = None) -> _Any:
+    """The gated form of `srelu`."""
+    return _forward(_ops.squared_reglu, input, quantizer)
+
+
+def dsreglu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `sreglu`."""
+    return _backward(_ops.squared_reglu, grad, fwd_input, quantizer)
+
+
+def silu(input: _Any, quantizer: _Format = None) -> _Any:
+    """SiLU."""
+    return _forward(_ops.silu, input, quantizer)
+
+
+def dsilu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `silu`."""
+    return _backward(_ops.silu, grad, fwd_input, quantizer)
+
+
+def dbias_dsilu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> tuple[_Any, _Any]:
+    """The sum of `dsilu` over the rows, and `dsilu`."""
+    return _bias_backward(_ops.silu, grad, fwd_input, quantizer)
+
+
+def swiglu(input: _Any, quantizer: _Format = None) -> _Any:
+    """The gated form of `silu`."""
+    return _forward(_ops.swiglu, input, quantizer)
+
+
+def dswiglu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `swiglu`."""
+    return _backward(_ops.swiglu, grad, fwd_input, quantizer)
+
+
+def glu(input: _Any, quantizer: _Format = None) -> _Any:
+    """The sigmoid of the first half, times the second."""
+    return _forward(_ops.glu, input, quantizer)
+
+
+def dglu(grad: _Any, fwd_input: _Any, quantizer: _Format = None) -> _Any:
+    """The gradient of `glu`."""
+    return _backward(_ops.glu, grad, fwd_input, quantizer)
+
+
+def clamped_swiglu(
+    input: _Any, quantizer: _Format = None, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0
+) -> _Any:
+    """gpt-oss's clamped SwiGLU."""
+    return _forward(_ops.swiglu_oai, input, quantizer, limit=limit, alpha=alpha, offset=glu_linear_offset)
+
+
+def clamped_dswiglu(
+    grad: _Any,
+    fwd_input: _Any,
+    quantizer: _Format = None,
+    limit: float = 7.0,
+    alpha: float = 1.702,
+    glu_linear_offset: float = 1.0,
+) -> _Any:
+    """The gradient of `clamped_swiglu`."""
+    return _backward(_ops.swiglu_oai, grad, fwd_input, quantizer, limit=limit, alpha=alpha, offset=glu_linear_offset)
+
+
+def situglu(input: _Any, quantizer: _Format = None, beta1: float = 4.0, beta2: float = 25.0) -> _Any:
+    """SiTU-GLU. `beta1` caps the gates and `beta2` the linear half."""
+    return _forward(_ops.situ_glu, input, quantizer, gate_cap=beta1, up_cap=beta2)
+
+
+def dsituglu(grad: _Any, fwd_input: _Any, quantizer: _Format = None, beta1: float = 4.0, beta2: float = 25.0) -> _Any:
+    """The gradient of `situglu`."""
+    return _backward(_ops.situ_glu, grad, fwd_input, quantizer, gate_cap=beta1, up_cap=beta2)
 
 
 def scaled_swiglu(input: _Any, act_scales: _Any, quantizer: _Format = None, glu_interleave_size: int = 0) -> _Any:
     """SwiGLU times `act_scales`."""
-    return _forward(_ops.swiglu, input, act_scales, quantizer, interleave=glu_interleave_size or None)
+    return _forward(_ops.swiglu, input, quantizer, row_scale=act_scales, interleave=glu_interleave_size or None)
 
 
 def scaled_clamped_swiglu(
@@ -58,7 +275,7 @@ def scaled_clamped_swiglu(
 ) -> _Any:
     """gpt-oss's clamped SwiGLU times `act_scales`."""
     options = {"limit": limit, "alpha": alpha, "offset": glu_linear_offset, "interleave": glu_interleave_size or None}
-    return _forward(_ops.swiglu_oai, input, act_scales, quantizer, **options)
+    return _forward(_ops.swiglu_oai, input, quantizer, row_scale=act_scales, **options)
 
 
 def scaled_situglu(
@@ -71,32 +288,32 @@ def scaled_situglu(
 ) -> _Any:
     """SiTU-GLU times `act_scales`. `beta1` caps the gates and `beta2` the linear half."""
     options = {"gate_cap": beta1, "up_cap": beta2, "interleave": glu_interleave_size or None}
-    return _forward(_ops.situ_glu, input, act_scales, quantizer, **options)
+    return _forward(_ops.situ_glu, input, quantizer, row_scale=act_scales, **options)
 
 
 def scaled_srelu(input: _Any, act_scales: _Any, quantizer: _Format = None) -> _Any:
     """Squared ReLU times `act_scales`."""
-    return _forward(_ops.squared_relu, input, act_scales, quantizer)
+    return _forward(_ops.squared_relu, input, quantizer, row_scale=act_scales)
 
 
 def scaled_dswiglu(
     grad: _Any,
     fwd_input: _Any,
     act_scales: _Any,
-    quantizer: None = None,
+    quantizer: _Format = None,
     glu_interleave_size: int = 0,
     compute_scale_grad: bool = True,
 ) -> tuple[_Any, _Any]:
     """The gradients of `scaled_swiglu`."""
     options = {"interleave": glu_interleave_size or None}
-    return _backward(_ops.swiglu, grad, fwd_input, act_scales, quantizer, compute_scale_grad, **options)
+    return _scaled_backward(_ops.swiglu, grad, fwd_input, act_scales, quantizer, compute_scale_grad, **options)
 
 
 def scaled_clamped_dswiglu(
     grad: _Any,
     fwd_input: _Any,
     act_scales: _Any,
-    quantizer: None = None,
+    quantizer: _Format = None,
     limit: float = 7.0,
     alpha: float = 1.702,
     glu_linear_offset: float = 1.0,
@@ -105,14 +322,14 @@ def scaled_clamped_dswiglu(
 ) -> tuple[_Any, _Any]:
     """The gradients of `scaled_clamped_swiglu`."""
     options = {"limit": limit, "alpha": alpha, "offset": glu_linear_offset, "interleave": glu_interleave_size or None}
-    return _backward(_ops.swiglu_oai, grad, fwd_input, act_scales, quantizer, compute_scale_grad, **options)
+    return _scaled_backward(_ops.swiglu_oai, grad, fwd_input, act_scales, quantizer, compute_scale_grad, **options)
 
 
 def scaled_dsituglu(
     grad: _Any,
     fwd_input: _Any,
     act_scales: _Any,
-    quantizer: None = None,
+    quantizer: _Format = None,
     beta1: float = 4.0,
     beta2: float = 25.0,
     glu_interleave_size: int = 0,
@@ -120,11 +337,11 @@ def scaled_dsituglu(
 ) -> tuple[_Any, _Any]:
     """The gradients of `scaled_situglu`."""
     options = {"gate_cap": beta1, "up_cap": beta2, "interleave": glu_interleave_size or None}
-    return _backward(_ops.situ_glu, grad, fwd_input, act_scales, quantizer, compute_scale_grad, **options)
+    return _scaled_backward(_ops.situ_glu, grad, fwd_input, act_scales, quantizer, compute_scale_grad, **options)
 
 
 def scaled_dsrelu(
-    grad: _Any, fwd_input: _Any, act_scales: _Any, quantizer: None = None, compute_scale_grad: bool = True
+    grad: _Any, fwd_input: _Any, act_scales: _Any, quantizer: _Format = None, compute_scale_grad: bool = True
 ) -> tuple[_Any, _Any]:
     """The gradients of `scaled_srelu`."""
-    return _backward(_ops.squared_relu, grad, fwd_input, act_scales, quantizer, compute_scale_grad)
+    return _scaled_backward(_ops.squared_relu, grad, fwd_input, act_scales, quantizer, compute_scale_grad)

@@ -103,6 +103,7 @@ def through_autograd(function, arrays, options, wrap=lambda function: function):
 def test_every_function_is_covered():
     public = {getattr(module, name) for module in PEERS.values() for name in module.__all__}
     in_other_files = {megatron.activation_from_config, primus.swiglu_with_probs, primus.geglu_with_probs}
+    in_other_files |= {getattr(te, name) for name in te.__all__ if not name.startswith("scaled_")}
     assert public == {*FORWARD, *BACKWARD.values(), *in_other_files}
     for module in PEERS.values():
         assert [name for name in dir(module) if not name.startswith("_")] == module.__all__
@@ -239,10 +240,21 @@ def test_a_quantizer_is_a_format(function, name, format):
     assert_same_bits(backend.get(got.dequantize()), backend.get(expected.dequantize()))
 
 
+@pytest.mark.parametrize("function", BACKWARD.values(), ids=label)
+def test_a_quantizer_in_backward(function):
+    forward = next(forward for forward, backward in BACKWARD.items() if backward is function)
+    arrays, expected = case(forward, UNUSUAL)
+    given = keywords(function, arrays, UNUSUAL)
+    dx, dscale = function(**given, quantizer=ca.MXFP8("e5m2"))
+    plain = ca.identity.quantize(function(**given)[0], format=ca.MXFP8("e5m2"))
+    assert_same_bits(dx.dequantize(), plain.dequantize())
+    assert_matches(dscale, expected["row_scale"])
+    assert function(**given, quantizer=ca.FP8(), compute_scale_grad=False)[1] is None
+
+
 @pytest.mark.parametrize("function", BACKWARD, ids=label)
 def test_other_quantizers_raise(function):
     arrays, _ = case(function, {})
-    with pytest.raises(TypeError, match=r"must be a cupy_act\.FP8 or cupy_act\.MXFP8, got object"):
-        function(**keywords(function, arrays, {}), quantizer=object())
-    with pytest.raises(ValueError, match="quantizer must be None in a backward function, got FP8"):
-        BACKWARD[function](**keywords(BACKWARD[function], arrays, {}), quantizer=ca.FP8())
+    for each in (function, BACKWARD[function]):
+        with pytest.raises(TypeError, match=r"must be a cupy_act\.FP8, MXFP8, MXFP4 or NVFP4, got object"):
+            each(**keywords(each, arrays, {}), quantizer=object())

@@ -44,6 +44,16 @@ for forward, backward, rest in [
     shared = f"act_scales, quantizer=None{rest}"
     SIGNATURES[f"transformer_engine.scaled_{forward}"] = f"input, {shared}"
     SIGNATURES[f"transformer_engine.scaled_{backward}"] = f"grad, fwd_input, {shared}, compute_scale_grad=True"
+for forward, backward, rest in [
+    *((name, f"d{name}", "") for name in ("gelu", "qgelu", "relu", "srelu", "silu")),
+    *((name, f"d{name}", "") for name in ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "glu")),
+    ("clamped_swiglu", "clamped_dswiglu", ", limit=7.0, alpha=1.702, glu_linear_offset=1.0"),
+    ("situglu", "dsituglu", ", beta1=4.0, beta2=25.0"),
+]:
+    SIGNATURES[f"transformer_engine.{forward}"] = f"input, quantizer=None{rest}"
+    SIGNATURES[f"transformer_engine.{backward}"] = f"grad, fwd_input, quantizer=None{rest}"
+for name in ("gelu", "qgelu", "relu", "srelu", "silu"):
+    SIGNATURES[f"transformer_engine.dbias_d{name}"] = "grad, fwd_input, quantizer=None"
 
 
 @pytest.mark.parametrize("module", compat.__all__)
