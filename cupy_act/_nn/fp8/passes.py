@@ -61,7 +61,7 @@ class Settings:
     @functools.cached_property
     def first(self) -> dict[str, list[str]]:
         """For each input of the activation, the projections that make it."""
-        names = [name for name in ("gate_up_proj", "gate_proj", "up_proj") if name in self.names]
+        names: list[str] = [name for name in ("gate_up_proj", "gate_proj", "up_proj") if name in self.names]
         return {"x": names} if self.joins else {own: [name] for own, name in zip(_BIAS, names, strict=False)}
 
     @functools.cached_property
@@ -144,7 +144,9 @@ def forward(settings: Settings, tensors: Tensors) -> list[Tensor]:
 def backward(settings: Settings, dy: Tensor, saved: Tensors, wanted: list[str], x_dtype: torch.dtype) -> list[Tensor]:
     """The gradients that `settings.gradient_names` lists. It takes what forward kept out of `saved`, to free it."""
     format, op, found = settings.format, settings.op, {}
-    inputs = {own: saved.pop(f"activation.{own}") for own in settings.first if f"activation.{own}" in saved}
+    inputs: dict[str, Any] = {
+        own: saved.pop(f"activation.{own}") for own in settings.first if f"activation.{own}" in saved
+    }
     rows = _as_rows(dy)
     arguments = _arguments(settings, saved, dy.shape, rows)
 
