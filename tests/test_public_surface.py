@@ -222,5 +222,6 @@ def test_pickles_name_no_private_module():
     things += [ca.silu.backward, ca.l2_norm.backward, ca.nn.Activation("silu"), ca.nn.GroupedMLP(2, 4, 4)]
     things += [ca.Routing(1, 2, 3), ca.combine.backward, ca.nn.MoE(2, 4, 4), ca.nn.MLP(4, 4)]
     things += [ca.MXFP4(), ca.Quantized(0, 0, transposed=ca.Quantized(0, 0, format=ca.NVFP4())), ca.permute.quantize]
+    things += [ca.nn.MLP(16, 16, fp8=ca.FP8())]
     for thing in things:
         assert b"cupy_act._" not in pickle.dumps(thing), thing

@@ -234,3 +234,25 @@ def test_exported_program_with_buffers():
         torch.testing.assert_close(module(x, weight, history, pool[2:]), expected)
         assert torch.equal(history, window[:, 1:])
         torch.testing.assert_close(pool, F.pad(F.silu(expected), (0, 0, 0, 0, 3, 1)))
+
+
+def test_pickled_and_exported_fp8_layer():
+    """The program holds the layer's weights, takes any number of rows, and has every gradient."""
+    layer = torch.load(STORED / "fp8_mlp.pt", weights_only=False)
+    program = torch.export.load(STORED / "fp8_mlp.pt2")
+    assert layer.fp8 == ca.FP8(block=128, pow2=True, amax_floor=1e-4)
+    assert "cupy_act.fp8_mlp.default" in {str(node.target) for node in program.graph.nodes}
+
+    # Not ramps, whose sums over the rows cancel and leave mostly rounding.
+    x, dy = torch.randn(2, 19, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def results(module, call):
+        leaves = [x.requires_grad_(), *(module.get_parameter(name) for name in layer.state_dict())]
+        y = call(x)
+        return [y, *torch.autograd.grad(y, leaves, dy)]
+
+    got, exported = results(layer, layer), program.module()
+    assert all(map(torch.equal, results(exported, exported), got))
+    exact = results(layer, lambda x: layer.down_proj(F.silu(layer.gate_proj(x)) * layer.up_proj(x)))
+    for ours, theirs in zip(got, exact, strict=True):
+        assert (ours - theirs).norm() < 0.09 * theirs.norm()  # up to six roundings to e4m3, of 2.7% each
