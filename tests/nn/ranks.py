@@ -1,5 +1,6 @@
 """The processes of the parallel layers' test: two ranks on gloo, each of which holds itself to one plain process."""
 
+import copy
 import datetime
 import multiprocessing
 import traceback
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
+from cupy_act import FP8
 from cupy_act.nn import MLP, Activation, GroupedMLP, MoE
 from examples.expert_parallel import ExpertParallel
 from tests.nn import plain
@@ -146,6 +148,18 @@ def check_fsdp(mesh, kind, *, children=False, **options):
     close({name: weight.full_tensor() for name, weight in layer.named_parameters()}, weights)
 
 
+def check_fsdp_in_fp8(mesh):
+    """Backward quantises weights that FSDP2 has freed and gathered again. Scales depend on a rank's own tokens."""
+    model = Residual(MLP(16, 128, bias=True, fp8=FP8(block=128)))
+    alone, x = copy.deepcopy(model), torch.randn(RANKS, TOKENS, 16)
+    for part in x:
+        (alone(part).square().mean() / RANKS).backward()
+    for module in (model.layer, model):
+        fully_shard(module, mesh=mesh)
+    model(x[dist.get_rank()]).square().mean().backward()
+    assert_gradients(model.layer, dict(alone.layer.named_parameters()))
+
+
 CHECKS = {
     "exchange": check_exchange,
     "exchange, with biases and recompute": partial(check_exchange, bias=True, packed=False, recompute=True),
@@ -162,6 +176,7 @@ CHECKS = {
         for options in ({}, {"bias": True}, {"recompute": True}, {"bias": True, "recompute": True})
     },
     "FSDP2 on each projection": partial(check_fsdp, kind=MLP, recompute=True, children=True),
+    "FSDP2 in FP8": check_fsdp_in_fp8,
 }
 
 
