@@ -381,6 +381,15 @@ def test_other_derivatives_raise():
         layer(forward_ad.make_dual(x, dy))
     with pytest.raises(TypeError, match="no forward mode"):
         torch.func.grad(lambda x: layer(x).sum())(x)
+    with pytest.raises(TypeError, match="MLP: with fp8 there is no is_grads_batched"):
+        torch.autograd.grad(layer(x), x, dy[None], is_grads_batched=True)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_old_tracer_is_refused():
+    layer, x, _ = problem("cpu", ROWS, tokens=(4,))
+    with pytest.raises(RuntimeError, match=r"MLP: with fp8, torch\.jit\.trace is not supported"):
+        torch.jit.trace(layer, x)
 
 
 def test_pickles():

@@ -60,6 +60,8 @@ def fp8_mlp(layer: str, x: Tensor, op: Op, parameters: Tensors, weights: Tensors
         raise TypeError(f"{layer}: with fp8, x must be float16, bfloat16 or float32, got {x.dtype}")
     if internals.is_in_torch_func() or internals.is_in_forward_mode():
         raise TypeError(f"{layer}: with fp8 there is no forward mode and no torch.func transform; use autograd")
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+        raise RuntimeError(f"{layer}: with fp8, torch.jit.trace is not supported; use torch.export")
     trained = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
     fields = {"op_text": op._text, "block": fp8.block, "pow2": fp8.pow2, "amax_floor": fp8.amax_floor}
     fields |= {"dtype": working_dtype(x), "names": tuple(tensors), "trained": tuple(trained), "recompute": recompute}
@@ -112,6 +114,8 @@ def _gradients(ctx: Any, dy: Tensor, needed: Sequence[bool]) -> list[Tensor | No
         both = {name for pair in halves if not set(pair).isdisjoint(wanted) for name in pair}
         wanted = [name for name in settings.names if name in wanted or name in both]
     if is_traced(dy):
+        if not is_dynamo() and all(internals.OLD_VMAP) and internals.OLD_VMAP.is_batched(dy):
+            raise TypeError(f"{settings.layer}: with fp8 there is no is_grads_batched; take one gradient at a time")
         results = _BACKWARD(ctx.text, dy, list(ctx.saved_tensors), ",".join(wanted), ctx.x_dtype)
     else:
         saved = _named(settings, ctx.saved_tensors)
