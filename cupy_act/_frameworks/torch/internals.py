@@ -216,6 +216,26 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return _has_hook_tables and may_have_hooks(module)
 
 
+# Without these, `patch` reads no formula that is in a child module, and a patched layer does not recompute.
+
+_global_hooks = _find("torch.nn.modules.module:_has_any_global_hook", _without_arguments)
+_saving_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda top: top(True))
+
+
+def call_may_run_hooks(module: torch.nn.Module) -> bool:
+    """Its own hooks, or those of all modules. Spelled out, because a patched module asks at every call."""
+    if not _has_hook_tables or _global_hooks is None or _global_hooks():
+        return True
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def may_hook_saved_tensors() -> bool:
+    """Whether checkpointing or offloading takes what autograd saves."""
+    return _saving_hooks is None or _saving_hooks(True) is not None
+
+
 # Without it, `moe` copies a result that has more than one axis of tokens.
 
 _untracked_view = _find("torch:ops.aten._unsafe_view.default")
