@@ -43,6 +43,7 @@ from ._ops.formats import FP8, MXFP4, MXFP8, NVFP4
 from ._ops.op import Op
 from ._ops.quantized import Quantized
 from ._ops.routing import Routing, combine, permute, route
+from ._patch import _patched_forward, patch, unpatch
 
 __version__ = "0.1.0"  # setup.cfg reads it
 
@@ -87,6 +88,7 @@ __all__ = [
     "laplace",
     "leaky_relu",
     "mish",
+    "patch",
     "permute",
     "quick_geglu",
     "quick_gelu",
@@ -106,12 +108,14 @@ __all__ = [
     "swiglu",
     "swiglu_oai",
     "tanh",
+    "unpatch",
     "xielu",
 ]
 
 # Pickles name a class by its module, and must outlive any move of the private ones.
 _layers = map(type, (causal_conv1d, combine, decay_gate, gated_rms_norm, l2_norm, permute, rms_norm))
-for _public in (FP8, MXFP4, MXFP8, NVFP4, Grads, Op, Quantized, Routing, define, get, route, *_layers):
+_functions = (define, get, route, patch, unpatch, _patched_forward)
+for _public in (FP8, MXFP4, MXFP8, NVFP4, Grads, Op, Quantized, Routing, *_functions, *_layers):
     _public.__module__ = __name__
 
 _load_with("torch", f"{__name__}._frameworks.torch")

@@ -11,7 +11,7 @@ import pytest
 import cupy_act
 
 PACKAGE = Path(cupy_act.__file__).parent
-LAYERS = ["_core", "_cuda", "_families", "_frameworks", "_ops", "math", "_nn", "compat"]
+LAYERS = ["_core", "_cuda", "_families", "_frameworks", "_ops", "math", "_nn", "_patch", "compat"]
 
 
 def imported_layers(path):

@@ -1,0 +1,183 @@
+"""A module with Hugging Face's experts interface: its whole `forward` becomes `moe`.
+
+The gate is read from `_apply_gate`. What surrounds it loops over data, which no trace can follow. So a copy of the
+module with tiny weights is also run beside `moe`, on inputs of many magnitudes, and the two must agree.
+"""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.utils import parametrize
+
+from .._frameworks.constants import is_dynamo
+from .._frameworks.torch import internals
+from .._frameworks.torch.routes import PLAIN_TYPES
+from .._nn import decoding
+from .._nn.activation import Activation
+from .._nn.arguments import FLOATS
+from .._nn.functions import routed_experts
+from .._nn.products import _synchronizes
+from .._ops.op import Op
+from .calls import Call
+from .matching import described
+from .mlp import without_unused_facts
+from .nodes import Node
+from .pointwise import is_pointwise
+from .probing import agree, apart, of_many_magnitudes, random
+from .regions import packing_of, region_ending_at, users_of
+from .source import UNFUSED, Source, Unreadable, is_plain
+from .trace import Value
+from .watching import Watcher
+
+_MARKS = ("has_gate", "has_bias", "is_transposed", "config")
+_SHARED = ("grouped_mm", "batched_mm", "auto")  # these compute the same, and generation switches among them
+_OWN_LOOP = ("eager", None)
+_PROBE_WIDTH = 8  # `grouped_mm` needs rows of a multiple of 16 bytes
+
+
+def has_interface(module: Module) -> bool:
+    return all(mark in vars(module) for mark in _MARKS)
+
+
+class _Bound(Activation):
+    """An op with the tensors of another module, which it must not register as its own."""
+
+    def __init__(self, op: Op, tensors: dict[str, Tensor]) -> None:
+        vars(self).update(op=op, tensors=tensors)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return vars(self)["tensors"]
+
+
+class _Experts:
+    def __init__(self, op: Op, names: list[str], is_transposed: bool, half: int | None) -> None:
+        self._op, self._names, self._is_transposed, self._half = op, names, is_transposed, half
+
+    def __call__(self, module: Any, parameters: dict[str, Tensor], x: Tensor, ids: Tensor, probs: Tensor) -> Any:
+        weights = {}
+        for name in self._names:
+            weight = getattr(module, name)
+            if type(weight) not in PLAIN_TYPES or weight.dtype not in FLOATS:
+                return UNFUSED
+            weights[name] = weight.mT if self._is_transposed and weight.ndim == 3 else weight
+        down = weights["down_proj"]
+        experts, _, width = down.shape
+        if experts != module.num_experts or (self._half is not None and self._half != width):
+            return UNFUSED
+        if type(x) is not Tensor or probs is None or (parameters and is_dynamo()):
+            return UNFUSED
+        rows = x if x.dtype is down.dtype else x.to(down.dtype)
+        is_training = torch.is_grad_enabled()
+        # Where `grouped_mm` waits for the GPU, Hugging Face's way of decoding is quicker, and fits in a CUDA graph.
+        waits = not is_training and _synchronizes(rows) and x.shape[0] <= decoding.MOST_TOKENS
+        if waits and module.config._experts_implementation in ("batched_mm", "auto"):
+            return UNFUSED
+        recompute = is_training and not is_dynamo() and not internals.may_hook_saved_tensors()
+        activation = _Bound(self._op, parameters) if parameters else self._op
+        y = routed_experts("moe", rows, ids, probs, activation, recompute, weights)
+        return y if y.dtype is x.dtype else y.to(x.dtype)
+
+
+def _is_half_of(size: Node, whole: Node) -> bool:
+    return size.name == "floordiv" and size.args == ((whole.shape or ())[-1], 2)
+
+
+def _gate(watcher: Watcher, spy: Any) -> tuple[Op, dict[str, Node], int | None]:
+    """The op, its parameters, and the width at which the gate is cut from the up if that is a number."""
+    trace, is_gated = watcher.trace, spy.has_gate
+    projected = Value(trace, Node("input", "input", "", shape=(None, None)))
+    result = spy._apply_gate(projected) if is_gated else spy.act_fn(projected)
+    if type(result) is not Value or not is_pointwise(result._node, trace.dtypes):
+        raise Unreadable("its gate is not pointwise, or has a hook")
+    nodes = without_unused_facts(trace.nodes, [result._node])
+    region = region_ending_at(result._node, trace, nodes, users_of(nodes, [result._node]))
+    packing = packing_of(region)
+    covered = [*region.steps, *(packing.steps if packing else [])]
+    inputs = [packing.whole] if packing else region.inputs
+    half = packing.half if packing else None
+    if isinstance(half, Node) and _is_half_of(half, inputs[0]):
+        half = None
+    is_whole = all(node in covered or node.kind == "fact" for node in nodes) and not isinstance(half, Node)
+    if not is_whole or [each.kind for each in inputs] != ["input"] or is_gated != bool(packing):
+        raise Unreadable("its gate is not a pointwise formula of the first projection's halves")
+    op = region.op.with_options(**packing.options) if packing else region.op
+    return op, region.parameters, half if isinstance(half, int) else None
+
+
+def _tiny_copy(module: Module, width: int, generator: torch.Generator) -> Any:
+    """Its vectors are random, and its matrices are left to the caller."""
+    tiny = object.__new__(parametrize.type_before_parametrizations(module))
+    Module.__init__(tiny)
+    blank = set(vars(tiny)) - {"training"}
+    for name, value in vars(module).items():
+        if name not in (*blank, "forward"):
+            is_own_method = inspect.ismethod(value) and value.__self__ is module
+            vars(tiny)[name] = value.__func__.__get__(tiny) if is_own_method else value
+    for name, child in module.named_children():
+        tiny.add_module(name, child if name == "parametrizations" else _tiny_copy(child, width, generator))
+    for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if tensor.dim() < 2:
+            vars(tiny)[name] = 0.5 + random(generator, *(tensor.shape if tensor.numel() == 1 else [width])).abs()
+    return tiny
+
+
+def _probe(module: Any, source: Source, experts: _Experts, parameters: dict[str, Node], width: int) -> None:
+    with apart() as generator:
+        tiny, count, hidden = _tiny_copy(module, width, generator), module.num_experts, _PROBE_WIDTH
+        for name in experts._names:
+            sizes = (hidden, width) if name.startswith("down") else (width * (1 + module.has_gate), hidden)
+            sizes = sizes[:1] if name.endswith("_bias") else sizes[::-1] if module.is_transposed else sizes  # type: ignore[assignment]
+            vars(tiny)[name] = random(generator, count, *sizes)
+        if module.config._experts_implementation in _SHARED:  # `grouped_mm` would loop over all the experts
+            tiny.config = copy.copy(module.config)
+            tiny.config._experts_implementation_internal = "batched_mm"
+        x = of_many_magnitudes(hidden, generator)
+        ids = torch.stack([torch.arange(len(x)) % 2, torch.full((len(x),), count - 1)], 1).clamp(max=count - 1)
+        probs = random(generator, *ids.shape).sigmoid()
+        values = ", ".join(f"{name!r}: {node.variable}" for name, node in parameters.items())
+        tensors = source.function([f"return {{{values}}}"], is_guarded=False)(tiny, (), {})
+        if not agree(experts(tiny, tensors, x, ids, probs), type(tiny).forward(tiny, x, ids, probs)):
+            raise Unreadable("its forward computes something other than its gate between two projections")
+
+
+def _by_position(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Empty if the keywords are not the remaining names."""
+    rest = names[len(args) :]
+    return (*args, *[kwargs[name] for name in rest]) if set(rest) == set(kwargs) else ()
+
+
+def read(source: Source, module: Any, call: Call) -> tuple[list[str], str]:
+    watcher, forward = Watcher(source), type(module).forward
+    spy = watcher.watch(module, "m")
+    source.require_same("type(m).forward", forward)
+    implementation = module.config._experts_implementation
+    if implementation in _SHARED:
+        source.require(f"m.config._experts_implementation in {_SHARED}")
+    elif source.require_equal("m.config._experts_implementation", implementation) not in _OWN_LOOP:
+        raise Unreadable(f"it runs the kernels of {implementation!r}")
+    if getattr(spy, "has_post_expert_norm", False):
+        raise Unreadable("it has a norm after each expert")
+    if implementation not in _SHARED or not hasattr(forward, "__wrapped__"):  # the class's own code runs
+        for name in inspect.unwrap(forward).__code__.co_names:
+            if name != "num_experts" and is_plain(vars(module).get(name, module)):
+                getattr(spy, name)  # a guard, since the probe holds only for this value
+
+    names = ["gate_up_proj" if spy.has_gate else "up_proj", "down_proj"]
+    names += [f"{name}_bias" for name in names] if spy.has_bias else []
+    if any(getattr(module, name).dtype not in FLOATS for name in names):
+        raise Unreadable("its weights are quantised")
+    op, parameters, half = _gate(watcher, spy)
+    experts = _Experts(op, names, spy.is_transposed, half)
+    _probe(module, source, experts, parameters, half or _PROBE_WIDTH)
+
+    values = ", ".join(f"{name!r}: {node.variable}" for name, node in parameters.items())
+    arguments = tuple(inspect.signature(forward).parameters)[1:]
+    steps = [
+        f"if kwargs: args = {source.constant(_by_position)}({source.constant(arguments)}, args, kwargs)",
+        f"return {source.constant(experts)}(m, {{{values}}}, *args) if len(args) == 3 else UNFUSED",
+    ]
+    return steps, f"moe with {described(op)}"

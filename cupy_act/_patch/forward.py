@@ -1,0 +1,81 @@
+"""The `forward` of a patched module. It keeps a reading for each state in which the module has been called."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .._frameworks.constants import is_dynamo
+from . import _patched_forward, conv, experts, mlp, norm
+from .calls import Call
+from .source import STALE, UNFUSED, Reading, Source, Unreadable
+
+_READERS = {"mlp": mlp.read, "experts": experts.read, "norm": norm.read, "conv": conv.read}
+_MOST_READINGS = 16  # an attribute that changes at every step would otherwise compile a kernel for each value
+
+_is_compiling, _is_jit_tracing = torch.compiler.is_compiling, torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def read(module: Module, kind: str, call: Call) -> Reading:
+    """A failed reading has guards too, so that it is not repeated until something changes."""
+    source = Source()
+    try:
+        steps, text = _READERS[kind](source, module, call)
+        return Reading(source.function(steps), text, True)
+    except Unreadable as error:
+        reason = str(error)
+    except Exception as error:  # it comes from the module's own code, which has met a stand-in
+        reason = f"reading it raised {type(error).__name__}: {' '.join(str(error).split())[:100]}"
+    return Reading(source.function(["return UNFUSED"]), reason, False)
+
+
+class PatchedForward:
+    # No __dict__, which `functools.wraps` would copy into a wrapper.
+    __slots__ = ("__weakref__", "is_active", "kind", "module", "readings")
+
+    def __init__(self, module: Module, kind: str, readings: tuple[Reading, ...] = ()) -> None:
+        self.module, self.kind, self.readings, self.is_active = module, kind, readings, True
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if _is_compiling():
+            # The compiler fuses the other kinds with their neighbours. An exported program should not need our ops.
+            may_fuse = self.kind == "experts" and not torch.compiler.is_exporting()
+        else:
+            may_fuse = not _is_jit_tracing()
+        if may_fuse and self.is_active:
+            for reading in self.readings:
+                if (result := reading.run(module, args, kwargs)) is not STALE:
+                    break
+            else:
+                result = UNFUSED if is_dynamo() else self._read_and_run(args, kwargs)
+            if result is not UNFUSED and result is not STALE:
+                return result
+        return type(module).forward(module, *args, **kwargs)
+
+    def _read_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo():  # it has given up on the caller, and must not trace the reader
+            from .._frameworks.dynamo import outside_the_graph
+
+            return outside_the_graph(self._read_and_run, args, kwargs)
+        if len(self.readings) >= _MOST_READINGS:
+            return UNFUSED
+        reading = read(self.module, self.kind, Call(args, kwargs))
+        self.readings = (reading, *self.readings)
+        return reading.run(self.module, args, kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The loaded module is read again, by whichever release loads it."""
+        return _patched_forward, (self.module, self.kind)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PatchedForward":
+        """A reading finds all that it needs from the module that it is given, so the copy can share them."""
+        memo[id(self)] = twin = PatchedForward(self.module, self.kind, self.readings)
+        twin.module, twin.is_active = copy.deepcopy(self.module, memo), self.is_active
+        return twin

@@ -1,0 +1,106 @@
+"""From an expression to an op: a built-in one where it is the same function, and otherwise a defined one."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from .._core.catalogue import CATALOGUE, UNARY_OPS
+from .._core.expressions import UP, Graph, X
+from .._core.expressions.graph import MAX_OPERATIONS
+from .._core.expressions.parsing import parse
+from .._core.functions import function_of
+from .._ops.builtin import get
+from .._ops.op import Op
+from .._ops.recipe import Recipe, recipe_of
+from .algebra import normal_form
+from .source import Unreadable
+
+_LARGEST_BUILT_IN = 48  # nodes; a longer formula is not searched for
+# Those with one parameter or none. The others' parameters are tensors wherever they are used.
+_FUNCTIONS = {name: parameters for name, parameters in UNARY_OPS.items() if len(parameters) < 2}
+_CLAMPED_UP = "minimum(maximum(u, -limit), limit)"
+
+
+def constants(graph: Graph, *kinds: str) -> list[float]:
+    """Those that are an operand of one of these kinds of operation."""
+    operands = [each for node in graph.nodes if node[0] in kinds for each in node[1:]]
+    return sorted({value for each in operands if (value := graph.value(each)) is not None})
+
+
+def functions(graph: Graph) -> Iterator[tuple[str, dict[str, float]]]:
+    """The built-in functions, with each value that the graph suggests for their parameter."""
+    for name, parameters in _FUNCTIONS.items():
+        yield name, {key: value or 0.0 for key, value in parameters.items()}
+    for (name, parameters), value in itertools.product(_FUNCTIONS.items(), constants(graph, "mul")):
+        yield from [(name, {key: value}) for key in parameters]
+
+
+def applied(graph: Graph, name: str, parameters: dict[str, float], x: int) -> int:
+    values = {key: graph.add("constant", value) for key, value in parameters.items()}
+    return parse(graph, CATALOGUE[name].formula, {"x": x, **values})
+
+
+def _options(graph: Graph) -> Iterator[dict[str, Any]]:
+    clamps: list[dict[str, Any]] = [{}]
+    for limit in constants(graph, "minimum"):
+        clamps += [{"limit": limit}, {"limit": limit, "clamp_at": "after_activation"}] if limit > 0 else []
+    for clamp, offset in itertools.product(clamps, [0.0, *constants(graph, "add")]):
+        yield {**clamp, "offset": offset}
+
+
+def _gated_form(name: str, parameters: dict[str, float], options: dict[str, Any], leaves: Any) -> Any:
+    graph = Graph()
+    names = {key: graph.add("constant", options.get(key, 0.0)) for key in ("limit", "offset")}
+    gate, names["u"] = (graph.add(*leaf) for leaf in leaves)
+    if "limit" in options and "clamp_at" not in options:
+        gate = graph("minimum", gate, names["limit"])
+    gate = applied(graph, name, parameters, gate)
+    if "clamp_at" in options:
+        gate = graph("minimum", gate, names["limit"])
+    up = parse(graph, f"{_CLAMPED_UP if 'limit' in options else 'u'} + offset", names)
+    return normal_form(graph, graph("mul", gate, up))
+
+
+def _built_in(graph: Graph) -> tuple[Op, bool] | None:
+    form = normal_form(graph, len(graph.nodes) - 1)
+    for name, parameters in functions(graph):
+        if not graph.has(UP):
+            trial = Graph()
+            if normal_form(trial, applied(trial, name, parameters, trial.add(*X))) == form:
+                return get(name).with_options(**parameters), False
+            continue
+        for options, leaves in itertools.product(_options(graph), [(X, UP), (UP, X)]):
+            if _gated_form(name, parameters, options, leaves) == form:
+                return get(name).gated().with_options(**parameters, **options), leaves[0] == UP
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _op_of(text: str) -> tuple[Op, bool]:
+    graph, names = Graph.from_text(text)
+    if not names and len(graph.nodes) <= _LARGEST_BUILT_IN and (found := _built_in(graph)):
+        return found
+    return Op(Recipe("formula", text, graph.has(UP), dict.fromkeys(names, 0.0), {}).text), False
+
+
+def op_of(formula: Graph, root: int, parameters: list[str]) -> tuple[Op, bool]:
+    """The op, and whether it takes the formula's two inputs the other way round."""
+    graph = Graph()
+    graph.include(formula, [root])
+    if len(graph.nodes) > MAX_OPERATIONS:
+        raise Unreadable(f"its formula has more than {MAX_OPERATIONS} operations")
+    return _op_of(graph.text(parameters))
+
+
+def described(op: Op) -> str:
+    """With the settings that are not the op's defaults."""
+    recipe = recipe_of(op._text)
+    settings = {key: value for key, value in recipe.options.items() if key not in ("order", "out_dtype")}
+    if recipe.is_defined:
+        name = f"define({function_of(recipe.function).formula})"
+    else:
+        name, defaults = op.name, UNARY_OPS[recipe.function]
+        settings = {key: value for key, value in recipe.parameters.items() if value != defaults[key]} | settings
+    listed = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+    return f"{name}({listed})" if listed else name

@@ -1,0 +1,205 @@
+"""An MLP: its `forward` is written out again, with one op in the place of each formula between projections."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .._frameworks.torch import internals
+from .._frameworks.torch.routes import PLAIN_TYPES
+from .._nn.arguments import FLOATS
+from .._nn.functions import dense_tail
+from .._ops.op import Op
+from .calls import Call, traced
+from .matching import described
+from .nodes import Node, is_linear, is_projection, leaves, replaced
+from .pointwise import ARITHMETIC, CONDITIONS, is_pointwise
+from .regions import Packing, Region, packing_of, region_ending_at, users_of
+from .shapes import promoted_dtype
+from .source import Source, Unreadable
+from .trace import Trace, Value
+
+
+class _Statement(NamedTuple):
+    lines: list[str]
+    reads: list[Node]
+
+
+def parameter_fits(parameter: Tensor, x: Tensor, width: int) -> bool:
+    return type(parameter) in PLAIN_TYPES and parameter.device == x.device and parameter.numel() in (1, width)
+
+
+def _recomputes(down: Any, x: Tensor) -> bool:
+    """Whether the op and the projection after it may be one step for autograd, which then keeps a tensor less.
+
+    Under checkpointing that would save nothing, and repeat the projection.
+    """
+    is_plain = type(down) is torch.nn.Linear and "forward" not in vars(down) and not internals.call_may_run_hooks(down)
+    if not is_plain or internals.may_hook_saved_tensors():
+        return False
+    weight = down.weight
+    return type(weight) in PLAIN_TYPES and weight.requires_grad and (weight.dtype == x.dtype or _is_autocast(x))
+
+
+def _is_autocast(x: Tensor) -> bool:
+    kind = x.device.type
+    return kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == x.dtype
+
+
+def _literal(source: Source, tree: Any) -> str:
+    if isinstance(tree, Node):
+        return tree.variable
+    if type(tree) in (tuple, list):
+        items = "".join(f"{_literal(source, each)}, " for each in tree)
+        return f"({items})" if type(tree) is tuple else f"[{items}]"
+    if type(tree) is dict:
+        return "{" + ", ".join(f"{_literal(source, k)}: {_literal(source, v)}" for k, v in tree.items()) + "}"
+    if type(tree) is slice:
+        return f"slice{_literal(source, (tree.start, tree.stop, tree.step))}"
+    return source.constant(tree)
+
+
+def _replayed(source: Source, node: Node) -> str:
+    arguments = [_literal(source, each) for each in node.args]
+    arguments += [f"**{_literal(source, node.kwargs)}"] if node.kwargs else []
+    if node.kind == "child":
+        function = node.target
+    else:
+        function = f"{arguments.pop(0)}.{node.target}" if isinstance(node.target, str) else source.constant(node.target)
+    return f"{node.variable} = {function}({', '.join(arguments)})"
+
+
+def _ops_by_dtype(region: Region, op: Op) -> dict[torch.dtype, Op]:
+    """For each dtype of the inputs, the op whose result has the dtype that the module's steps would give."""
+    ops = {}
+    for dtype in FLOATS:
+        result = promoted_dtype(region.steps, dict.fromkeys(region.inputs, dtype))
+        ops[dtype] = op if result == dtype else _with_dtype(op, result)
+    return ops
+
+
+@functools.lru_cache(maxsize=256)
+def _with_dtype(op: Op, dtype: torch.dtype) -> Op:
+    return op.with_options(out_dtype=dtype)
+
+
+def _fused(source: Source, region: Region, packing: Packing | None, down: Node | None) -> tuple[list[_Statement], Op]:
+    """Tensors that the op would not treat as PyTorch does, such as two that broadcast, take the module's own steps."""
+    inputs = [packing.whole] if packing else region.inputs
+    op = region.op.with_options(**packing.options) if packing else region.op
+    if not all(each.child is not None and is_linear(each.child) for each in inputs):
+        op = op.with_options(order="K")  # a later view may count on the order that PyTorch keeps
+    ops, tensor = _ops_by_dtype(region, op), source.constant(Tensor)
+    x, y, names = inputs[0].variable, region.steps[-1].variable, [each.variable for each in inputs]
+
+    fits = [*(f"type({name}) is {tensor}" for name in names), f"(op := {source.constant(ops)}.get({x}.dtype))"]
+    fits += [f"{name}.dtype is {x}.dtype and {name}.shape == {x}.shape" for name in names[1:]] or [f"{x}.ndim"]
+    if packing:
+        half = f"({x}.shape[-1] // 2)" if packing.half is None else _literal(source, packing.half)
+        fits.append(f"{x}.shape[-1] == 2 * {half} > 0")
+    width = f"{x}.shape[-1] // {2 if packing else 1}"
+    fits += [f"{source.constant(parameter_fits)}({p.variable}, {x}, {width})" for p in region.parameters.values()]
+    parameters = "{" + ", ".join(f"{name!r}: {p.variable}" for name, p in region.parameters.items()) + "}"
+
+    own = [*(packing.steps if packing else []), *region.steps]
+    lines = [f"if not ({' and '.join(fits)}):", *(f" {_replayed(source, step)}" for step in own)]
+    if down is not None:
+        child, recomputes = down.target, f"{source.constant(_recomputes)}({down.target}, {x})"
+        tail = f"{source.constant(dense_tail)}(op, [{', '.join(names)}], {parameters}, {child}.weight, {child}.bias"
+        lines += [
+            f"elif {source.constant(torch.is_grad_enabled)}() and op is {source.constant(op)} and {recomputes}:",
+            f" {y}, {down.variable} = None, {tail}, recompute=True)",
+        ]
+    lines += ["else:", f" {y} = op({', '.join(names)}{f', **{parameters}' if region.parameters else ''})"]
+    reads = [*own[:-1], *(each for step in own for each in step.operands)]
+    statements = [_Statement(lines, reads)]
+    if down is not None:
+        statements.append(_Statement([f"if {y} is not None: {_replayed(source, down)}"], down.operands))
+    return statements, op
+
+
+def _is_between_projections(region: Region, nodes: Sequence[Node]) -> bool:
+    """A gated formula may also end a module whose second projection is its sibling."""
+    root = region.steps[-1]
+    follows = all(any(map(is_projection, (each, *each.ancestors))) for each in region.inputs)
+    precedes = any(is_projection(node) and root in node.ancestors for node in nodes)
+    packing = packing_of(region)
+    is_gate = len(region.inputs) == 2 and all(map(is_projection, [packing.whole] if packing else region.inputs))
+    return follows and (precedes or (is_gate and root is nodes[-1]))
+
+
+def _regions(trace: Trace, nodes: list[Node], users: dict[Node, set[Node | None]]) -> list[Region]:
+    regions, taken, reason = [], set[Node](), "no activation that can be read lies between its projections"
+    for root in reversed(nodes):
+        if root in taken or root.name in CONDITIONS or not is_pointwise(root, trace.dtypes):
+            continue
+        try:
+            region = region_ending_at(root, trace, nodes, users)
+        except Unreadable as error:
+            reason = str(error)
+            continue
+        # The op runs where the last step did, so no child may have changed its inputs in place by then.
+        meanwhile = nodes[nodes.index(region.steps[0]) : nodes.index(root)]
+        is_safe = all(node.kind != "child" or is_projection(node) for node in meanwhile)
+        is_activation = any(step.name not in ARITHMETIC for step in region.steps)
+        if is_safe and is_activation and _is_between_projections(region, nodes):
+            regions.append(region)
+            taken.update(region.steps)
+    if not regions:
+        raise Unreadable(reason)
+    return regions
+
+
+def without_unused_facts(nodes: list[Node], results: list[Node]) -> list[Node]:
+    needed, kept = set(results), []
+    for node in reversed(nodes):
+        if node.kind != "fact" or node in needed:
+            kept.append(node)
+            needed.update(node.operands)
+    return kept[::-1]
+
+
+def _freeing(statements: list[_Statement], nodes: list[Node]) -> list[str]:
+    """Each result is dropped after its last use, so that no more memory is live than in the module's own code."""
+    last = {node: index for index, statement in enumerate(statements) for node in statement.reads}
+    lines = []
+    for index, statement in enumerate(statements):
+        dead = [node.variable for node in nodes if last.get(node) == index and node.kind != "fact"]
+        lines += [*statement.lines, *([" = ".join([*dead, "None"])] if dead else [])]
+    return lines
+
+
+def _result(leaf: Any) -> Any:
+    if type(leaf) is not Value and leaf is not None:
+        raise Unreadable("it returns more than tensors")
+    return leaf if leaf is None else leaf._node
+
+
+def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
+    watcher, _, returned = traced(source, module, call, fixes_width=False)
+    returned = replaced(returned, _result)
+    results = leaves(returned, Node)
+    nodes = without_unused_facts(watcher.trace.nodes, results)
+    users = users_of(nodes, results)
+
+    instead: dict[Node, list[_Statement]] = {}
+    texts = []
+    for region in _regions(watcher.trace, nodes, users):
+        root, packing = region.steps[-1], packing_of(region)
+        if packing and not all(users[step] <= {*packing.steps, *region.steps} for step in packing.steps):
+            packing = None
+        down = next(iter(nodes[nodes.index(root) + 1 :]), None)
+        if down is None or down.child is None or users.get(root) != {down} or (down.args, down.kwargs) != ((root,), {}):
+            down = None
+        instead |= {step: [] for step in (*(packing.steps if packing else []), *region.steps, *filter(None, [down]))}
+        instead[root], op = _fused(source, region, packing, down)
+        texts.append(described(op))
+
+    statements = []
+    for node in nodes:
+        statements += instead[node] if node in instead else [_Statement([_replayed(source, node)], node.operands)]
+    statements.append(_Statement([f"return {_literal(source, returned)}"], results))
+    return _freeing(statements, nodes), "; ".join(dict.fromkeys(reversed(texts)))

@@ -1,0 +1,72 @@
+"""One step of a `forward`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+
+T = TypeVar("T")
+Kind = Literal["input", "weight", "child", "operation", "fact"]  # a fact is no tensor: a size, a dtype, a comparison
+
+_PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum")
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    kind: Kind
+    name: str  # of the operation, however it was spelled
+    variable: str
+    target: Any = None  # a function, a method's name, or a child's variable
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    shape: tuple[Any, ...] | None = None  # each size is an int, a fact, or None where it is unknown
+    dtype: torch.dtype | None = None
+    child: torch.nn.Module | None = None
+
+    @functools.cached_property
+    def operands(self) -> list["Node"]:
+        return leaves((self.args, self.kwargs), Node)
+
+    @functools.cached_property
+    def ancestors(self) -> set["Node"]:
+        return set(self.operands).union(*(operand.ancestors for operand in self.operands))
+
+
+def replaced(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Nested arguments, with each leaf changed."""
+    if type(tree) in (tuple, list):
+        return type(tree)(replaced(each, change) for each in tree)
+    if type(tree) is dict:
+        return {key: replaced(each, change) for key, each in tree.items()}
+    if type(tree) is slice:
+        return slice(*replaced((tree.start, tree.stop, tree.step), change))
+    return change(tree)
+
+
+def leaves(tree: Any, kind: type[T]) -> list[T]:
+    found: list[Any] = []
+    replaced(tree, found.append)
+    return [leaf for leaf in found if isinstance(leaf, kind)]
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    """Adapters and quantised layers have `Linear`'s sizes too."""
+    return hasattr(module, "in_features") and hasattr(module, "out_features")
+
+
+def projects(module: torch.nn.Module) -> bool:
+    """Whether it is a linear layer, or one like it that holds a matrix of its own."""
+    if is_linear(module):
+        return True
+    has_matrix = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+    return has_matrix and next(module.children(), None) is None and not isinstance(module, torch.nn.Embedding)
+
+
+def is_projection(node: Node) -> bool:
+    if node.child is not None:
+        return projects(node.child)
+    return node.name in _PRODUCTS and any(
+        each.kind == "weight" for operand in node.operands for each in (operand, *operand.operands)
+    )

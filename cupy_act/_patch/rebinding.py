@@ -1,0 +1,52 @@
+"""A copy of a function in which some globals are other objects. The Python module, which all models share, is kept."""
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn import Module
+
+
+class _Overlay(dict[str, Any]):
+    """Any other name is looked up when it is used, so that later changes to the Python module count."""
+
+    def __init__(self, own: dict[str, Any], real: dict[str, Any]) -> None:
+        super().__init__(own, __builtins__=real["__builtins__"], __name__=real["__name__"])
+        self._real = real
+
+    def __missing__(self, name: str) -> Any:
+        return self._real[name]
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # it is empty
+        return None
+
+
+def function_of(thing: Any) -> Any:
+    """The function itself, or the one that the `kernels` package has wrapped in a module. Otherwise None."""
+    if isinstance(thing, Module):
+        inner = [each for each in map(_contents, type(thing).forward.__closure__ or ()) if inspect.isfunction(each)]
+        return inner[0] if len(inner) == 1 else None
+    return thing if inspect.isfunction(thing) else None
+
+
+def with_globals(function: Any, substitute: Callable[[dict[str, Any], str], Any]) -> Any:
+    """None if `substitute` has nothing for any global of the function. Its decorators stay around the copy."""
+    code, names, cells = function.__code__, function.__globals__, function.__closure__
+    if (wrapped := getattr(function, "__wrapped__", None)) is not None:
+        holds = [_contents(cell) is wrapped for cell in cells or ()]
+        if not any(holds) or not inspect.isfunction(wrapped) or (inner := with_globals(wrapped, substitute)) is None:
+            return None
+        cells = tuple(types.CellType(inner) if is_inner else cell for cell, is_inner in zip(cells, holds, strict=True))
+    else:
+        own = {name: new for name in code.co_names if name in names and (new := substitute(names, name)) is not None}
+        if not own:
+            return None
+        code, names = code.replace(), _Overlay(own, names)  # Python specialises a code object for its globals
+    copy = types.FunctionType(code, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,0 +1,109 @@
+"""A region: pointwise steps that one op can do, because only the last one's result is used elsewhere."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._core.expressions import UP, X
+from .._ops.op import Op
+from .matching import op_of
+from .nodes import Node
+from .pointwise import CONDITIONS, Formula, is_pointwise
+from .source import Unreadable
+from .trace import Trace
+
+
+class Packing(NamedTuple):
+    """How a gate and an up lie in one tensor."""
+
+    whole: Node
+    steps: list[Node]  # that take it apart
+    options: dict[str, Any]
+    half: int | Node | None  # the width at which it is cut, which must be half of its own
+
+
+@dataclasses.dataclass
+class Region:
+    steps: list[Node]
+    inputs: list[Node]  # as the op takes them
+    parameters: dict[str, Node]
+    op: Op
+
+
+def users_of(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, set[Node | None]]:
+    """None stands for the caller."""
+    users: dict[Node, set[Node | None]] = {node: {None} for node in results}
+    for node in nodes:
+        for operand in node.operands:
+            users.setdefault(operand, set()).add(node)
+    return users
+
+
+def region_ending_at(root: Node, trace: Trace, nodes: Sequence[Node], users: dict[Node, set[Node | None]]) -> Region:
+    members: set[Node | None] = {root}
+    for node in reversed(nodes[: nodes.index(root)]):
+        if node in users and users[node] <= members and (node.name == "dtype" or is_pointwise(node, trace.dtypes)):
+            members.add(node)
+    steps = [node for node in nodes if node in members]
+    outside = list(dict.fromkeys(each for step in steps for each in step.operands if each not in members))
+    inputs = [each for each in outside if each.kind != "weight"]
+    weights = [each for each in outside if each.kind == "weight"]
+    if len(inputs) not in (1, 2) or any(each.kind == "fact" or each.name in CONDITIONS for each in inputs):
+        raise Unreadable("its formula is not one of one or two tensors")
+    if any(len(each.shape or ()) > 1 or not (each.dtype and each.dtype.is_floating_point) for each in weights):
+        raise Unreadable("its formula has a parameter that is not a vector of floats")
+
+    formula, parameters = Formula(), {f"p{position}": each for position, each in enumerate(weights)}
+    known = {each: formula.add(*leaf) for each, leaf in zip(inputs, (X, UP), strict=False)}
+    known |= {each: formula.add("parameter", position) for position, each in enumerate(weights)}
+    for step in steps:
+        if step.name != "dtype":
+            known[step] = formula.step(step, known)
+    op, is_swapped = op_of(formula, known[root], list(parameters))
+    if op.is_gated != (len(inputs) == 2):
+        raise Unreadable("its formula takes a dtype from another tensor")
+    return Region(steps, inputs[::-1] if is_swapped else inputs, parameters, op)
+
+
+def _last_axis_slice(node: Node) -> tuple[Any, Any, Any] | None:
+    """The start, stop and step of `whole[..., start:stop:step]`."""
+    whole, index = node.args
+    if not (isinstance(index, tuple) and index and isinstance(last := index[-1], slice)):
+        return None
+    takes_all_rows = index[:-1] == (...,) or (whole.shape and index[:-1] == (slice(None),) * (len(whole.shape) - 1))
+    return (last.start or 0, last.stop, last.step or 1) if takes_all_rows else None
+
+
+def _cut(whole: Node, split: Node) -> tuple[bool, Any]:
+    """Whether `split` makes two parts along the last axis, and the width of the first if it is given."""
+    size, dim = (
+        *split.args[1:],
+        *(split.kwargs[key] for key in sorted(split.kwargs, key=lambda key: key == "dim")),
+        0,
+    )[:2]
+    is_last = dim == -1 or (whole.shape is not None and dim == len(whole.shape) - 1)
+    if split.name == "chunk":
+        return is_last and size == 2, None
+    sizes = set(size) if isinstance(size, tuple | list) and len(size) == 2 else [size]
+    half = next(iter(sizes))
+    return is_last and len(sizes) == 1 and isinstance(half, int | Node), half
+
+
+def packing_of(region: Region) -> Packing | None:
+    parts = region.inputs
+    if len(parts) != 2 or any(part.name != "getitem" for part in parts) or parts[0].args[0] is not parts[1].args[0]:
+        return None
+    whole = parts[0].args[0]
+    if whole.kind == "operation" and whole.name in ("chunk", "split") and whole.args:
+        split, whole, indices = whole, whole.args[0], [part.args[1] for part in parts]
+        is_in_two, half = _cut(whole, split)
+        if is_in_two and indices in ([0, 1], [1, 0]):
+            return Packing(whole, [split, *parts], {"gate_first": indices[0] == 0}, half)
+        return None
+    slices = [_last_axis_slice(part) for part in parts]
+    for gate_first, (first, second) in ((True, slices), (False, slices[::-1])):
+        if (first, second) == ((0, None, 2), (1, None, 2)):
+            return Packing(whole, parts, {"gate_first": gate_first, "interleave": 1}, None)
+        if first and first[1] is not None and (first, second) == ((0, first[1], 1), (first[1], None, 1)):
+            return Packing(whole, parts, {"gate_first": gate_first}, first[1])
+    return None
