@@ -72,6 +72,10 @@ def _step(kind: str, operands: list[Sum]) -> Sum:
             return _power(a, 0.5)
         case "pow" if list(b) == [_ONE]:
             return _power(a, b[_ONE])
+        case "sigmoid":
+            return _power(_plus({_ONE: 1.0}, _step("exp", [_scaled(a, -1)])), -1.0)
+        case "softplus":
+            return _step("log", [_plus({_ONE: 1.0}, _step("exp", [a]))])
         case "tanh":
             return _plus(_scaled(_step("sigmoid", [_scaled(a, 2)]), 2), {_ONE: -1.0})
         case "erf":

@@ -4,6 +4,7 @@ Its `forward` is copied with our op in that function's place, so its own code st
 the function is a linear map and then an activation. A linear map is known by its values, so a probe settles the rest.
 """
 
+import dis
 import functools
 import inspect
 from typing import Any
@@ -17,12 +18,11 @@ from .._nn.arguments import FLOATS
 from .._ops.conv import causal_conv1d
 from .._ops.op import Op
 from .calls import Call
-from .mlp import without_unused_facts
 from .nodes import Node
 from .pointwise import is_pointwise
 from .probing import agree, apart, random
 from .rebinding import function_of, with_globals
-from .regions import region_ending_at, users_of
+from .regions import region_ending_at, users_of, without_unused_facts
 from .source import STALE, Source, Unreadable, is_plain
 from .trace import Value
 from .watching import Watcher
@@ -45,6 +45,12 @@ def _is_theirs(keywords: dict[str, Any]) -> bool:
     return not _THEIRS.isdisjoint(keywords) and any(keywords.get(name) is not None for name in _THEIRS)
 
 
+def _uses(function: Any, variable: str) -> bool:
+    """From Python 3.13 on, one instruction may load two variables."""
+    operands = [each.argval for each in dis.get_instructions(function)]
+    return any(variable in (each if isinstance(each, tuple) else (each,)) for each in operands)
+
+
 def _fused(op: Op | None, x: Tensor, state: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
     history = None if state is None else state.mT
     return causal_conv1d(x.mT, weight, bias, activation=op, history=history, history_out=history, order="K").mT
@@ -56,31 +62,30 @@ class _Convolution:
     def __init__(self, original: Any, plain: Any, names: tuple[str, ...]) -> None:
         self._original, self._plain, self._names = original, plain, names
         self._has_state = "conv_state" in names
-        slots = list(inspect.signature(plain).parameters.values())[len(names) :]
-        self._defaults = {slot.name: slot.default for slot in slots if slot.kind is not slot.VAR_KEYWORD}
-        self._takes_any_keyword = len(slots) > len(self._defaults)
+        slots = inspect.signature(plain).parameters.values()
+        defaults = {slot.name: slot.default for slot in slots if slot.default is not slot.empty}
+        self._defaults = {name: value for name, value in defaults.items() if name in names}
+        self._other_defaults = {name: value for name, value in defaults.items() if name not in names}
+        self._ignores_keywords = any(slot.kind is slot.VAR_KEYWORD and not _uses(plain, slot.name) for slot in slots)
         self._readings: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self._names, args, strict=False), **kwargs)
-        x, weight, bias, state = (
-            given.get(self._names[0]),
-            given.get("weight"),
-            given.get("bias"),
-            given.get("conv_state"),
-        )
-        if len(args) <= len(self._names) and self._is_usual(kwargs) and self._fits(x, state, weight, bias):
-            key = given.get("activation"), weight.shape[1], bias is None  # type: ignore[union-attr]
-            if is_plain(key[0]) and (op := self._op(key)) is not STALE:
+        given = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
+        x, weight, bias = given.get(self._names[0]), given.get("weight"), given.get("bias")
+        state, activation = given.get("conv_state"), given.get("activation")
+        is_usual = len(args) <= len(self._names) and is_plain(activation) and self._are_usual(kwargs)
+        if is_usual and self._fits(x, state, weight, bias):
+            op = self._op((activation, weight.shape[1], bias is None))  # type: ignore[union-attr]
+            if op is not STALE:
                 return _fused(op, x, state, weight, bias)  # type: ignore[arg-type]
         return self._original(*args, **kwargs)
 
-    def _is_usual(self, kwargs: dict[str, Any]) -> bool:
+    def _are_usual(self, kwargs: dict[str, Any]) -> bool:
         for name, value in kwargs.items():
-            if name in self._defaults:
-                if not is_plain(value) or value != self._defaults[name]:
+            if name in self._other_defaults:
+                if not is_plain(value) or value != self._other_defaults[name]:
                     return False
-            elif name not in self._names and not self._takes_any_keyword:
+            elif name not in self._names and not self._ignores_keywords:
                 return False
         return not _is_theirs(kwargs)
 

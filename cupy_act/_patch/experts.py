@@ -24,11 +24,10 @@ from .._nn.products import _synchronizes
 from .._ops.op import Op
 from .calls import Call
 from .matching import described
-from .mlp import without_unused_facts
 from .nodes import Node
 from .pointwise import is_pointwise
 from .probing import agree, apart, of_many_magnitudes, random
-from .regions import packing_of, region_ending_at, users_of
+from .regions import packing_of, parameter_fits, region_ending_at, users_of, without_unused_facts
 from .source import UNFUSED, Source, Unreadable, is_plain
 from .trace import Value
 from .watching import Watcher
@@ -68,7 +67,9 @@ class _Experts:
         experts, _, width = down.shape
         if experts != module.num_experts or (self._half is not None and self._half != width):
             return UNFUSED
-        if type(x) is not Tensor or probs is None or (parameters and is_dynamo()):
+        if type(x) is not Tensor or probs is None:
+            return UNFUSED
+        if parameters and (is_dynamo() or not all(parameter_fits(each, x, width) for each in parameters.values())):
             return UNFUSED
         rows = x if x.dtype is down.dtype else x.to(down.dtype)
         is_training = torch.is_grad_enabled()

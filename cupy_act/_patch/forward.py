@@ -1,6 +1,7 @@
 """The `forward` of a patched module. It keeps a reading for each state in which the module has been called."""
 
 import copy
+import functools
 import inspect
 from typing import Any
 
@@ -11,6 +12,10 @@ from .._frameworks.constants import is_dynamo
 from . import _patched_forward, conv, experts, mlp, norm
 from .calls import Call
 from .source import STALE, UNFUSED, Reading, Source, Unreadable
+
+# The attribute by which a patched module is known, even where a later wrapper has hidden its `forward`.
+MARK = "_cupy_act_forward"
+REPLICATE = "_replicate_for_data_parallel"
 
 _READERS = {"mlp": mlp.read, "experts": experts.read, "norm": norm.read, "conv": conv.read}
 _MOST_READINGS = 16  # an attribute that changes at every step would otherwise compile a kernel for each value
@@ -66,12 +71,24 @@ class PatchedForward:
         self.readings = (reading, *self.readings)
         return reading.run(self.module, args, kwargs)
 
+    def replica(self) -> Module:
+        """`DataParallel` copies a module's attributes, so its replicas would all run on this one's weights.
+
+        They are left unpatched. Pickles hold this method's name.
+        """
+        replica = getattr(type(self.module), REPLICATE)(self.module)
+        for name in [name for name, value in vars(replica).items() if value is self or name == REPLICATE]:
+            del vars(replica)[name]
+        return replica
+
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The loaded module is read again, by whichever release loads it."""
+        if not self.is_active:
+            return functools.partial, (type(self.module).forward, self.module)
         return _patched_forward, (self.module, self.kind)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PatchedForward":

@@ -10,14 +10,14 @@ from torch.nn import Module
 
 from .._frameworks.torch import internals
 from .._frameworks.torch.routes import PLAIN_TYPES
-from .._nn.arguments import FLOATS
+from .._nn.arguments import FLOATS, working_dtype
 from .._nn.functions import dense_tail
 from .._ops.op import Op
 from .calls import Call, traced
 from .matching import described
 from .nodes import Node, is_linear, is_projection, leaves, replaced
 from .pointwise import ARITHMETIC, CONDITIONS, is_pointwise
-from .regions import Packing, Region, packing_of, region_ending_at, users_of
+from .regions import Packing, Region, packing_of, parameter_fits, region_ending_at, users_of, without_unused_facts
 from .shapes import promoted_dtype
 from .source import Source, Unreadable
 from .trace import Trace, Value
@@ -26,10 +26,6 @@ from .trace import Trace, Value
 class _Statement(NamedTuple):
     lines: list[str]
     reads: list[Node]
-
-
-def parameter_fits(parameter: Tensor, x: Tensor, width: int) -> bool:
-    return type(parameter) in PLAIN_TYPES and parameter.device == x.device and parameter.numel() in (1, width)
 
 
 def _recomputes(down: Any, x: Tensor) -> bool:
@@ -41,12 +37,7 @@ def _recomputes(down: Any, x: Tensor) -> bool:
     if not is_plain or internals.may_hook_saved_tensors():
         return False
     weight = down.weight
-    return type(weight) in PLAIN_TYPES and weight.requires_grad and (weight.dtype == x.dtype or _is_autocast(x))
-
-
-def _is_autocast(x: Tensor) -> bool:
-    kind = x.device.type
-    return kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == x.dtype
+    return type(weight) in PLAIN_TYPES and weight.requires_grad and working_dtype(weight) == x.dtype
 
 
 def _literal(source: Source, tree: Any) -> str:
@@ -151,15 +142,6 @@ def _regions(trace: Trace, nodes: list[Node], users: dict[Node, set[Node | None]
     if not regions:
         raise Unreadable(reason)
     return regions
-
-
-def without_unused_facts(nodes: list[Node], results: list[Node]) -> list[Node]:
-    needed, kept = set(results), []
-    for node in reversed(nodes):
-        if node.kind != "fact" or node in needed:
-            kept.append(node)
-            needed.update(node.operands)
-    return kept[::-1]
 
 
 def _freeing(statements: list[_Statement], nodes: list[Node]) -> list[str]:

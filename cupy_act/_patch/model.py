@@ -7,14 +7,11 @@ from torch.nn import Module
 
 from . import conv, experts
 from .calls import Call, likely_calls
-from .forward import PatchedForward, read
+from .forward import MARK, REPLICATE, PatchedForward, read
 from .nodes import projects
 from .places import Place, place_of
 from .report import Report
 from .source import Reading
-
-# The attribute by which a patched module is known, even where a later wrapper has hidden its `forward`.
-_MARK = "_cupy_act_forward"
 
 
 def _require_module(function: str, model: Any) -> None:
@@ -34,8 +31,9 @@ def _kind_of(module: Module) -> tuple[str | None, bool]:
     projections = sum(map(projects, module.children()))
     matrices = sum(weight.dim() > 1 for weight in module.parameters(recurse=False))
     if projections + matrices > 1 or (projections and not projects(module)):
-        is_mlp = projections + matrices > 1 and "attention" not in name and "embedding" not in name
-        return "mlp", is_mlp and not hasattr(module, "base_layer")
+        is_other = any(word in name for word in ("attention", "embedding", "model", "forcausal", "router"))
+        is_other = is_other or hasattr(module, "base_layer") or any(map(experts.has_interface, module.children()))
+        return "mlp", projections + matrices > 1 and not is_other
     if projections or any(map(projects, module.modules())):
         return None, False
     return "norm", "norm" in name
@@ -58,7 +56,7 @@ def patch_model(model: Module, kinds: Iterable[Any]) -> Report:
         kind, is_reported = _kind_of(module)
         if kind is None or kind not in kinds:
             continue
-        is_patched, place = _MARK in vars(module), place_of(module)
+        is_patched, place = MARK in vars(module), place_of(module)
         if place is None and not is_patched:
             reason = "its forward has been replaced"
         elif (reading := _first_reading(module, kind)).is_fused:
@@ -74,24 +72,30 @@ def patch_model(model: Module, kinds: Iterable[Any]) -> Report:
     return report
 
 
+def _unmark(attributes: dict[str, Any]) -> Any:
+    if MARK in attributes:
+        attributes.pop(REPLICATE, None)
+    return attributes.pop(MARK, None)
+
+
 def _install(changes: list[tuple[Place, PatchedForward]]) -> None:
     before = [place.get() for place, _ in changes]
     try:
         for place, forward in changes:
             place.set(forward)
-            vars(place.module)[_MARK] = forward
+            vars(place.module).update({MARK: forward, REPLICATE: forward.replica})
     except BaseException:
         for (place, _), previous in zip(changes, before, strict=True):
             if isinstance(place.get(), PatchedForward):
                 place.set(previous)
-            vars(place.module).pop(_MARK, None)
+            _unmark(vars(place.module))
         raise
 
 
 def unpatch_model(model: Module) -> None:
     _require_module("unpatch", model)
     for module in model.modules():
-        if (forward := vars(module).pop(_MARK, None)) is not None:
+        if (forward := _unmark(vars(module))) is not None:
             forward.is_active = False  # a wrapper may hold it where it cannot be found
             if (place := place_of(module)) is not None and place.get() is forward:
                 place.restore()

@@ -27,6 +27,7 @@ from .trace import Trace, Value
 
 _NO_NORM = "its formula is no RMS norm over the last axis"
 _NORMED = "z / sqrt(mean(z**2) + eps)"
+_WIDENED = ("pow", "square", "rsqrt", "reciprocal", "rms_norm")  # autocast may give their results another dtype
 _WEIGHT = ("parameter", 0)
 _TORCH_RMS_NORM = inspect.signature(torch.nn.functional.rms_norm)
 
@@ -88,8 +89,10 @@ class _Reader:
     def _torch_norm(self, input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> int:
         if tuple(normalized_shape) != (input.shape or ())[-1:] or input in self._means | self._of_weight:
             raise Unreadable(_NO_NORM)
-        if eps is None:
-            raise Unreadable("its eps depends on the dtype")
+        if eps is None and input.dtype in (torch.float32, torch.float64):
+            eps = torch.finfo(input.dtype).eps
+        elif eps is None:
+            raise Unreadable("it has no eps, and PyTorch's default for 16 bits depends on the release")
         self.group_widths.add(normalized_shape[0])
         normed = parse(self.formula, _NORMED, {"z": self.known[input], "eps": self.formula.add("constant", float(eps))})
         return normed if weight is None else self.formula("mul", normed, self.known[weight])
@@ -153,11 +156,17 @@ class _Norm:
         return y if y.dtype is self._result else y.to(self._result)
 
 
+def _is_autocast(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
 def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
     watcher, inputs, result = traced(source, module, call, fixes_width=True)
     if type(result) is not Value or len(inputs) not in (1, 2) or any(each.dtype not in FLOATS for each in inputs):
         raise Unreadable(_NO_NORM)
     steps = [node for node in watcher.trace.nodes if node.kind != "fact" or node.name == "dtype"]
+    if not any(step.name in ("mean", "rms_norm") or step.kind == "child" for step in steps):
+        raise Unreadable(_NO_NORM)
     reader = _Reader(watcher.trace, inputs)
     for step in steps:
         if step.kind != "fact":
@@ -179,4 +188,7 @@ def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
 
     settings = {key: matching.described(v) if key == "activation" else v for key, v in found.options.items()}
     text = f"{'gated_' if gate else ''}rms_norm({', '.join(f'{key}={value}' for key, value in settings.items())})"
-    return [f"return {source.constant(norm)}({arguments})"], text + (f" in {groups} groups" if groups > 1 else "")
+    lines = [f"return {source.constant(norm)}({arguments})"]
+    if any(step.name in _WIDENED and promoted_dtype(steps[: i + 1], {}).itemsize == 2 for i, step in enumerate(steps)):
+        lines.insert(0, f"if {source.constant(_is_autocast)}({x.variable}): return UNFUSED")
+    return lines, text + (f" in {groups} groups" if groups > 1 else "")

@@ -41,6 +41,11 @@ def _extremum(name: str) -> Callable[..., str | None]:
     return lambda input, other: formula if isinstance(other, Node) else None
 
 
+def _softplus(input: Any, beta: float = 1, threshold: float = _SOFTPLUS_THRESHOLD) -> str:
+    smooth = "softplus(input)" if beta == 1 else "softplus(beta * input) / beta"
+    return smooth if threshold >= _SOFTPLUS_THRESHOLD else f"where(beta * input > threshold, input, {smooth})"
+
+
 def _prelu(input: Node, weight: Node) -> str | None:
     """Its slopes run along axis 1."""
     is_by_column = weight.shape in ((), (1,)) or len(input.shape or ()) == 2
@@ -85,11 +90,7 @@ FORMULAS: dict[str, Callable[..., str | None]] = {
     "mish": _unary("input * tanh(softplus(input))"),
     "log_sigmoid": _unary("-softplus(-input)"),
     "softsign": _unary("input / (1 + abs(input))"),
-    "softplus": lambda input, beta=1, threshold=_SOFTPLUS_THRESHOLD: (
-        "softplus(beta * input) / beta"
-        if threshold >= _SOFTPLUS_THRESHOLD
-        else "where(beta * input > threshold, input, softplus(beta * input) / beta)"
-    ),
+    "softplus": _softplus,
 }
 _SIGNATURES = {name: inspect.signature(rule) for name, rule in FORMULAS.items()}
 

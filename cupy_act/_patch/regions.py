@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from .._core.expressions import UP, X
+from .._frameworks.torch.routes import PLAIN_TYPES
 from .._ops.op import Op
 from .matching import op_of
 from .nodes import Node
@@ -30,6 +33,19 @@ class Region:
     op: Op
 
 
+def parameter_fits(parameter: Tensor, x: Tensor, width: int) -> bool:
+    return type(parameter) in PLAIN_TYPES and parameter.device == x.device and parameter.numel() in (1, width)
+
+
+def without_unused_facts(nodes: list[Node], results: list[Node]) -> list[Node]:
+    needed, kept = set(results), []
+    for node in reversed(nodes):
+        if node.kind != "fact" or node in needed:
+            kept.append(node)
+            needed.update(node.operands)
+    return kept[::-1]
+
+
 def users_of(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, set[Node | None]]:
     """None stands for the caller."""
     users: dict[Node, set[Node | None]] = {node: {None} for node in results}
@@ -39,13 +55,19 @@ def users_of(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, set[N
     return users
 
 
+def _operands_of(steps: list[Node]) -> list[Node]:
+    return list(dict.fromkeys(each for step in steps for each in step.operands if each not in steps))
+
+
 def region_ending_at(root: Node, trace: Trace, nodes: Sequence[Node], users: dict[Node, set[Node | None]]) -> Region:
     members: set[Node | None] = {root}
     for node in reversed(nodes[: nodes.index(root)]):
         if node in users and users[node] <= members and (node.name == "dtype" or is_pointwise(node, trace.dtypes)):
             members.add(node)
     steps = [node for node in nodes if node in members]
-    outside = list(dict.fromkeys(each for step in steps for each in step.operands if each not in members))
+    while len(steps) > 1 and sum(each.kind != "weight" for each in _operands_of(steps)) > 2:
+        del steps[0]  # an op takes two tensors, so the earliest steps stay PyTorch's
+    outside = _operands_of(steps)
     inputs = [each for each in outside if each.kind != "weight"]
     weights = [each for each in outside if each.kind == "weight"]
     if len(inputs) not in (1, 2) or any(each.kind == "fact" or each.name in CONDITIONS for each in inputs):

@@ -1,0 +1,162 @@
+"""Hugging Face's experts and convolutions, where a module's own code departs from what its interface suggests."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import Qwen3MoeConfig
+from transformers.integrations.moe import use_experts_implementation
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+import cupy_act as ca
+from tests.patch.support import assert_same, counted_ops, twins
+
+
+def experts(implementation="eager", kind=Qwen3MoeExperts):
+    config = Qwen3MoeConfig(hidden_size=16, moe_intermediate_size=24, num_experts=4)
+    config._experts_implementation_internal = implementation
+    module = kind(config)
+    for weight in module.parameters():
+        nn.init.normal_(weight, std=0.4)
+    return module
+
+
+def routed(device="cpu", dtype=torch.float32):
+    probs, ids = torch.rand(9, 4, device=device).topk(2)
+    return torch.randn(9, 16, device=device, dtype=dtype), ids, probs
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-5)], ids=["32", "16"])
+def test_each_implementation(implementation, dtype, tolerance, device):
+    patched, plain, report = twins(experts(implementation).to(device, dtype))
+    assert report.fused == {"": "moe with swiglu"}
+    x, ids, probs = routed(device, dtype)
+    assert_same(patched, plain, x, ids, probs, tolerance=tolerance)
+    assert_same(patched, plain, x, top_k_weights=probs, top_k_index=ids, tolerance=tolerance)
+
+
+def test_another_ranks_choices_are_dropped(device):
+    patched, plain, _ = twins(experts().to(device))
+    x, ids, probs = routed(device)
+    with torch.no_grad():  # the loop of some releases cannot take the mark, so the twin gets a weight of 0
+        torch.testing.assert_close(patched(x, ids.masked_fill(ids == 1, 4), probs), plain(x, ids, probs * (ids != 1)))
+
+
+def clamped_gate(gate_up):
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate.clamp(max=300)) * up
+
+
+def test_a_gate_that_the_loop_does_not_call_is_not_believed():
+    module = experts()
+    module._apply_gate = clamped_gate
+    assert "something other than its gate" in ca.patch(module).skipped[""]
+
+
+def test_a_gate_that_is_replaced_later_counts():
+    patched, plain, _ = twins(experts("batched_mm"))
+    patched._apply_gate = plain._apply_gate = clamped_gate
+    x, ids, probs = routed()
+    assert_same(patched, plain, 500 * x, ids, probs)
+
+
+class Scaled(Qwen3MoeExperts):
+    def __init__(self, config):
+        super().__init__(config)
+        self.scale = 1.0
+
+    def forward(self, x, ids, probs):
+        return self.scale * super().forward(x, ids, probs)
+
+
+def test_a_factor_around_the_experts_counts():
+    patched, plain, _ = twins(experts("batched_mm", Scaled))
+    assert_same(patched, plain, *routed())
+    patched.scale = plain.scale = 2.0
+    patched(*routed())  # the probe runs the ops
+    assert_same(patched, plain, *routed(), is_fused=False)
+
+
+@use_experts_implementation
+class Learning(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.num_experts, self.slope = 4, nn.Parameter(torch.empty(24))
+        self.gate_up_proj, self.down_proj = nn.Parameter(torch.empty(4, 48, 16)), nn.Parameter(torch.empty(4, 16, 24))
+
+    def _apply_gate(self, h):
+        half = h.shape[-1] // 2
+        return torch.tanh(self.slope * h[:, half:]) * h[:, :half]
+
+
+def test_a_gate_with_a_parameter():
+    assert_same(*twins(experts("batched_mm", Learning))[:2], *routed())
+
+
+def test_other_kernels_are_left():
+    assert "sonicmoe" in ca.patch(experts("sonicmoe")).skipped[""]
+
+
+def convolve(x, weight, bias=None, activation="silu", dilation=1, **kwargs):
+    padding = (weight.shape[-1] - 1) * dilation
+    y = F.conv1d(x, weight.unsqueeze(1), bias, padding=padding, groups=x.shape[1], dilation=dilation)[..., : x.shape[2]]
+    if kwargs.get("mask") is not None:
+        y = y * kwargs["mask"]
+    return y if activation is None else getattr(F, activation)(y)
+
+
+def look_ahead(x, weight, bias=None, activation=None):
+    return F.conv1d(x, weight.unsqueeze(1), bias, padding=weight.shape[-1] - 1, groups=x.shape[1])[..., -x.shape[2] :]
+
+
+def clamp_first(x, weight, bias=None, activation=None):
+    return F.conv1d(F.pad(x.clamp(max=1e3), (3, 0)), weight.unsqueeze(1), bias, groups=x.shape[1])
+
+
+class Mixer(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.conv = nn.Conv1d(6, 6, 4, groups=6, **options)
+
+    def forward(self, x, **keywords):
+        return convolve(x, self.conv.weight.squeeze(1), self.conv.bias, **keywords).contiguous()
+
+
+CALLS = [
+    ({}, True),
+    ({"activation": None}, True),
+    ({"activation": "gelu", "dilation": 1}, True),
+    ({"dilation": 2}, False),
+    ({"mask": torch.arange(7.0)}, False),
+    ({"seq_idx": torch.zeros(2, 7)}, False),
+]
+
+
+@pytest.mark.parametrize(("keywords", "is_fused"), CALLS, ids=lambda each: str(each)[:24])
+def test_what_the_models_convolution_honours(keywords, is_fused):
+    patched, plain, report = twins(Mixer())
+    assert report.fused == {"": "causal_conv1d"}
+    assert_same(patched, plain, torch.randn(2, 6, 7), is_fused=is_fused, **keywords)
+
+
+@pytest.mark.parametrize("function", [look_ahead, clamp_first])
+def test_another_function_under_the_same_name(function, monkeypatch):
+    patched, plain, _ = twins(Mixer())
+    monkeypatch.setitem(globals(), "convolve", function)
+    assert function.__name__ in ca.patch(copy.deepcopy(plain)).skipped[""]
+    x = 1e4 * torch.randn(2, 6, 7)
+    assert torch.equal(patched(x), plain(x))
+
+
+def test_other_modules_keep_the_function():
+    _, plain, _ = twins(Mixer())
+    with counted_ops() as count:
+        plain(torch.randn(2, 6, 7))
+    assert not count()
+
+
+def test_a_dilated_convolution_is_reported():
+    assert "dilation" in ca.patch(Mixer(dilation=2)).skipped[""]

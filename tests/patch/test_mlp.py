@@ -1,0 +1,292 @@
+"""MLPs that no library has, with any spelling of their formula."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.activations import ACT2CLS, ACT2FN
+
+import cupy_act as ca
+from tests.patch.support import assert_same, twins
+
+SCALE = 2.0
+
+
+class Net(nn.Module):
+    """`body` gets the module and its input, and gives the last projection's input."""
+
+    def __init__(self, body, **attributes):
+        super().__init__()
+        self.a, self.b, self.ab, self.out = nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(8, 24), nn.Linear(12, 8)
+        self.body = body
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x):
+        return self.out(self.body(self, x))
+
+
+def inputs(device="cpu", dtype=torch.float32):
+    return 4 * torch.randn(2, 5, 8, device=device, dtype=dtype)
+
+
+def chunked(m, x):
+    up, gate = m.ab(x).chunk(2, dim=-1)
+    return F.gelu(gate) * up
+
+
+def halved(m, x):
+    h = m.ab(x)
+    d = h.shape[-1] // 2
+    return F.silu(h[..., :d]) * h[..., d:]
+
+
+def split(m, x):
+    gate, up = torch.split(m.ab(x), [12, 12], dim=-1)
+    return gate.sigmoid() * up
+
+
+def interleaved(m, x):
+    h = m.ab(x)
+    gate, up = h[..., ::2].clamp(max=1.5), h[..., 1::2].clamp(-1.5, 1.5)
+    return (up + 1) * (gate * torch.sigmoid(gate * 1.3))
+
+
+def in_place(m, x):
+    h = F.silu(m.a(x), inplace=True)
+    h *= m.b(x)
+    return h
+
+
+def viewed(m, x):
+    h = m.ab(x)
+    batch, length, _ = h.shape
+    h = h.view(batch, length, 2, -1)
+    return F.relu(h[..., 0, :]) * h[..., 1, :]
+
+
+FORMULAS = {
+    "swiglu": lambda m, x: m.b(x) * F.silu(m.a(x)),
+    "geglu(gate_first=False)": chunked,
+    "swiglu ": halved,
+    "glu": split,
+    "swiglu(alpha=1.3, interleave=1, limit=1.5, offset=1.0)": interleaved,
+    "swiglu  ": in_place,
+    "reglu": viewed,
+    "swiglu(clamp_at='after_activation', limit=1.0)": lambda m, x: F.silu(m.a(x)).clamp(max=1) * m.b(x).clamp(-1, 1),
+    "squared_relu": lambda m, x: m.a(x).relu() ** 2,
+    "silu": lambda m, x: (h := m.a(x)) / (1 + torch.exp(-h)),
+    "swiglu   ": lambda m, x: (F.silu((h := m.a(x)).float()) * m.b(x).float()).type_as(h),
+    "define(up * (x * 0.5 * sigmoid(x * 0.5)))": lambda m, x: (lambda g: m.b(x) * F.silu(g))(m.a(x) * 0.5),
+    "define(minimum(x, 1) * sigmoid(minimum(x, 1)) * minimum(maximum(up, -2), 2))": None,
+    "define(x * where(x > 0, 1, 0) * up)": lambda m, x: (h := m.a(x)) * (h > 0) * m.b(x),
+}
+FORMULAS = {name: body or (lambda m, x: F.silu(m.a(x).clamp(max=1)) * m.b(x).clamp(-2, 2)) for name, body in FORMULAS.items()}
+
+
+@pytest.mark.parametrize("text", FORMULAS)
+def test_a_formula(text, device):
+    patched, plain, report = twins(Net(FORMULAS[text]).to(device))
+    assert report.fused[""].startswith("define(") if text.startswith("define") else report.fused[""] == text.strip()
+    assert_same(patched, plain, inputs(device))
+    assert_same(patched, plain, inputs(device)[0, 0]) if FORMULAS[text] is not viewed else None
+
+
+@pytest.mark.parametrize("name", ACT2CLS)
+def test_hugging_faces_activations(name):
+    net = Net(lambda m, x: m.act(m.a(x)) * m.b(x), act=ACT2FN[name]).float()
+    patched, plain, report = twins(net)
+    assert_same(patched, plain, inputs(), is_fused=name != "linear")
+    if name not in ("linear", "prelu", "xielu", "gelu_10", "quick_gelu"):
+        assert report.fused[""] == ca.get(name).gated().name
+
+
+UNARY = [
+    *(nn.ELU(0.7), nn.CELU(1.5), nn.SELU(), nn.Softsign(), nn.LogSigmoid(), nn.Hardsigmoid(), nn.Hardswish()),
+    *(nn.Hardtanh(-1, 3), nn.ReLU6(), nn.ReLU(inplace=True), nn.LeakyReLU(0.2), nn.Softplus(2, 2), nn.Mish()),
+    lambda x: x.clamp(-3, 1) + x.clamp_min(0) + torch.clip(x, max=3) + x.abs(),
+    lambda x: torch.maximum(x, 2 * x) + torch.min(x, x * x),
+    lambda x: torch.where((x > 0) & ~(x >= 3), x.sin(), 0.5) + x.where(x < 1, x.cos()),
+    lambda x: torch.sub(x.erf(), (1 + x.square()).rsqrt(), alpha=2) + (2 + x.tanh()).reciprocal().log1p() - 2**x,
+]
+
+
+@pytest.mark.parametrize("act", UNARY, ids=lambda act: type(act).__name__)
+def test_values_and_slopes_at_the_kinks(act):
+    net = Net(lambda m, x: m.act(m.a(x)), act=act).double()
+    with torch.no_grad():
+        net.a.weight.zero_()
+        net.a.bias.copy_(torch.tensor([-6, -3, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 6, 7]))
+    assert_same(*twins(net)[:2], inputs(dtype=torch.float64), tolerance=1e-12)
+
+
+def test_parameters_of_the_formula_train(device):
+    def snake(m, x):
+        h = m.a(x)
+        return h + torch.sin(m.alpha.exp() * h) ** 2 * m.beta
+
+    net = Net(snake, alpha=nn.Parameter(0.3 * torch.randn(12)), beta=nn.Parameter(torch.tensor(0.7)))
+    assert_same(*twins(net.to(device))[:2], inputs(device))
+
+
+def test_a_sequential_with_dropout():
+    net = nn.Sequential(nn.Linear(8, 12), nn.GELU("tanh"), nn.Dropout(0.5), nn.Linear(12, 8))
+    patched, plain, report = twins(net)
+    assert report.fused == {"": "gelu_tanh"}
+    for is_training in (True, False):
+        assert_same(patched.train(is_training), plain.train(is_training), inputs())
+
+
+def test_channels_last_stays():
+    net = nn.Sequential(nn.Conv2d(3, 4, 1), nn.SiLU(), nn.Conv2d(4, 3, 1))
+    assert_same(*twins(net)[:2], torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last))
+
+
+@pytest.mark.parametrize("parameter", [torch.float32, torch.bfloat16], ids=str)
+def test_the_dtype_is_pytorchs(parameter, device):
+    seen = []
+    net = Net(lambda m, x: F.silu(m.a(x)) * m.b(x) * m.scale).to(device, torch.bfloat16)
+    net.scale = nn.Parameter(torch.rand(12, device=device, dtype=parameter))
+    net.out.to(parameter).register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype))
+    assert_same(*twins(net)[:2], inputs(device, torch.bfloat16), tolerance=2**-5)
+    assert seen == [parameter] * 2
+
+
+def test_autocast(device):
+    patched, plain, _ = twins(Net(FORMULAS["swiglu"]).to(device))
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(patched, plain, inputs(device), tolerance=2**-5)
+
+
+def test_tensors_that_broadcast_take_the_modules_own_steps():
+    net = Net(lambda m, x: m.a(x).sigmoid() * m.b(x))
+    net.a = nn.Linear(8, 1)
+    assert_same(*twins(net)[:2], inputs(), is_fused=False)
+
+
+def test_the_activations_result_is_not_kept_for_backward():
+    def kept(net):
+        node, shapes = net(inputs()).grad_fn, []
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            saved = [*getattr(node, "saved_tensors", ())]
+            saved += [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+            shapes += [each.data_ptr() for each in saved if isinstance(each, torch.Tensor) and each.numel() == 120]
+            pending += [each for each, _ in node.next_functions if each is not None]
+        return len(set(shapes))
+
+    patched, plain, _ = twins(Net(FORMULAS["swiglu"]))
+    assert (kept(patched), kept(plain)) == (2, 4)
+
+
+def branching(m, x):
+    h = F.silu(m.a(x) * SCALE) * m.b(x)
+    h = h if m.limit is None else h.clamp(max=m.limit)
+    return m.act(h) * m.factors[0] if m.training else h
+
+
+CHANGES = {
+    "a number": lambda m: setattr(m, "limit", 0.5),
+    "None": lambda m: setattr(m, "limit", None),
+    "a number into a parameter": lambda m: setattr(m, "limit", nn.Parameter(torch.tensor(0.5))),
+    "training": lambda m: m.eval(),
+    "a list's item": lambda m: m.factors.__setitem__(0, 3.0),
+    "a child": lambda m: setattr(m, "act", nn.Tanh()),
+    "a child's attribute": lambda m: setattr(m.act, "negative_slope", 0.9),
+    "a child's hook": lambda m: m.act.register_forward_hook(lambda _, args, y: 2 * y),
+    "a child's forward": lambda m: setattr(m.act, "forward", torch.cos),
+    "the last projection's hook": lambda m: m.out.register_forward_hook(lambda _, args, y: y + args[0].sum()),
+    "a function": lambda m: setattr(m, "body", FORMULAS["silu"]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_patching_counts(change):
+    patched, plain, _ = twins(Net(branching, limit=1.0, act=nn.LeakyReLU(), factors=[1.5]))
+    x = inputs()
+    before = patched(x)
+    for net in (patched, plain):
+        CHANGES[change](net)
+    assert not torch.allclose(patched(x), before)
+    assert_same(patched, plain, x)
+
+
+def test_a_changed_global_and_a_global_hook_count(monkeypatch):
+    patched, plain, _ = twins(Net(branching, limit=1.0, act=nn.LeakyReLU(), factors=[1.5]))
+    monkeypatch.setitem(globals(), "SCALE", -1.0)
+    assert_same(patched, plain, inputs())
+    with nn.modules.module.register_module_forward_hook(lambda m, _, y: y + isinstance(m, nn.LeakyReLU)):
+        assert_same(patched, plain, inputs())
+
+
+def test_a_number_that_never_rests_ends_in_the_modules_own_forward():
+    patched, plain, _ = twins(Net(branching, limit=1.0, act=nn.LeakyReLU(), factors=[1.5]))
+    for count in range(20):
+        patched.limit = plain.limit = 2.0 + count
+        assert_same(patched, plain, inputs(), is_fused=count < 15)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.tanh())
+    backward = staticmethod(lambda ctx, dy: 2 * dy)
+
+
+def counting(m, x):
+    m.calls += 1
+    return F.silu(m.a(x))
+
+
+def without_gradient(m, x):
+    with torch.no_grad():
+        gate = F.silu(m.a(x))
+    return gate * m.b(x)
+
+
+def through_a_view(m, x):
+    h = m.a(x)
+    h[..., :4].mul_(2)
+    return F.silu(h)
+
+
+UNREADABLE = {
+    "assigns to calls": counting,
+    "with or try": without_gradient,
+    "in place": through_a_view,
+    "branches on a tensor": lambda m, x: F.silu(h) if (h := m.a(x)).sum() > 0 else h,
+    "branches on a tensor, or on a size": lambda m, x: F.silu(m.a(x)) if x.shape[1] > 1 else m.a(x),
+    "calls randn": lambda m, x: F.silu(m.a(x)) * torch.randn(12),
+    "calls Random.random": lambda m, x: F.silu(m.a(x)) * (random.random() < 2),
+    "calls list.append": lambda m, x: m.log.append(1) or F.silu(m.a(x)),
+    "calls is_grad_enabled": lambda m, x: F.silu(m.a(x)) * torch.is_grad_enabled(),
+    "apply": lambda m, x: Doubled.apply(m.a(x)),
+    "no activation": lambda m, x: m.a(x).softmax(-1) * m.b(x),
+}
+
+
+@pytest.mark.parametrize("reason", UNREADABLE)
+def test_what_cannot_be_read_is_left_untouched(reason):
+    state = torch.get_rng_state
+    net = Net(UNREADABLE[reason], calls=0, log=[])
+    before = state()
+    patched, plain, report = twins(net)
+    assert not report.fused and reason in report.skipped[""]
+    assert (net.calls, net.log) == (0, []) and torch.equal(state(), before) and "forward" not in vars(net)
+    assert_same(patched, plain, inputs(), is_fused=False)
+
+
+def test_a_cast_that_rounds_is_kept():
+    net = Net(lambda m, x: F.silu(m.a(x)).bfloat16().float() * m.b(x))
+    assert_same(*twins(net)[:2], inputs().round(), tolerance=1e-6)
+
+
+def test_a_child_that_writes_to_the_gate_meanwhile():
+    def body(m, x):
+        gate = m.a(x)
+        activated = gate.sigmoid()
+        return activated * m.drop(gate)
+
+    patched, plain, _ = twins(Net(body, drop=nn.Dropout(0.5, inplace=True)))
+    assert_same(patched, plain, inputs())
