@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._frameworks.constants import is_dynamo
+from .._frameworks.constants import constant, is_dynamo
 from .._frameworks.torch import internals
 from .._frameworks.torch.adapter import OWN_DEVICES, has_memory
 
@@ -21,6 +21,15 @@ def is_transformed() -> bool:
 
 def is_traced(x: Tensor) -> bool:
     return is_dynamo() or torch.jit.is_tracing() or not has_memory(x)  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+
+
+def _asks_if_exporting(_: str, /) -> bool:
+    return torch.compiler.is_exporting()
+
+
+def is_exporting() -> bool:
+    """Asked outside the trace, because the TorchDynamo of PyTorch 2.11 answers True under torch.compile too."""
+    return constant(_asks_if_exporting, "", {}) if is_dynamo() else torch.compiler.is_exporting()
 
 
 class _Recorded(torch.autograd.Function):

@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module
 
 from .._frameworks.constants import is_dynamo
+from .._nn.steps import is_exporting
 from . import _patched_forward, conv, experts, mlp, norm
 from .calls import Call
 from .source import STALE, UNFUSED, Reading, Source, Unreadable
@@ -45,11 +46,8 @@ class PatchedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        if _is_compiling():
-            # The compiler fuses the other kinds with their neighbours. An exported program should not need our ops.
-            may_fuse = self.kind == "experts" and not torch.compiler.is_exporting()
-        else:
-            may_fuse = not _is_jit_tracing()
+        # The compiler fuses the other kinds with their neighbours. An exported program should not need our ops.
+        may_fuse = (self.kind == "experts" and not is_exporting()) if _is_compiling() else not _is_jit_tracing()
         if may_fuse and self.is_active:
             for reading in self.readings:
                 if (result := reading.run(module, args, kwargs)) is not STALE:

@@ -16,7 +16,7 @@ from .._ops.op import Op
 from .calls import Call, traced
 from .matching import described
 from .nodes import Node, is_linear, is_projection, leaves, replaced
-from .pointwise import ARITHMETIC, CONDITIONS, is_pointwise
+from .pointwise import ARITHMETIC, CONDITIONS, FORMULAS, is_pointwise
 from .regions import Packing, Region, packing_of, parameter_fits, region_ending_at, users_of, without_unused_facts
 from .shapes import promoted_dtype
 from .source import Source, Unreadable
@@ -122,6 +122,19 @@ def _is_between_projections(region: Region, nodes: Sequence[Node]) -> bool:
     return follows and (precedes or (is_gate and root is nodes[-1]))
 
 
+def _owners(nodes: Sequence[Node]) -> set[Node]:
+    """These, and the tensors of which they may be views."""
+    views = [node for node in nodes if not (node.kind == "fact" or is_projection(node) or node.name in FORMULAS)]
+    return {node for node in nodes if node.kind != "fact"}.union(*(_owners(view.operands) for view in views))
+
+
+def _may_be_overwritten(region: Region, nodes: list[Node]) -> bool:
+    """By a child that works in place. The op reads its inputs later than the module did, and again in backward."""
+    later = nodes[nodes.index(region.steps[0]) :]
+    given = [each for node in later if node.kind == "child" and not is_projection(node) for each in node.operands]
+    return not _owners(region.inputs).isdisjoint(_owners(given))
+
+
 def _regions(trace: Trace, nodes: list[Node], users: dict[Node, set[Node | None]]) -> list[Region]:
     regions, taken, reason = [], set[Node](), "no activation that can be read lies between its projections"
     for root in reversed(nodes):
@@ -132,11 +145,8 @@ def _regions(trace: Trace, nodes: list[Node], users: dict[Node, set[Node | None]
         except Unreadable as error:
             reason = str(error)
             continue
-        # The op runs where the last step did, so no child may have changed its inputs in place by then.
-        meanwhile = nodes[nodes.index(region.steps[0]) : nodes.index(root)]
-        is_safe = all(node.kind != "child" or is_projection(node) for node in meanwhile)
         is_activation = any(step.name not in ARITHMETIC for step in region.steps)
-        if is_safe and is_activation and _is_between_projections(region, nodes):
+        if is_activation and _is_between_projections(region, nodes) and not _may_be_overwritten(region, nodes):
             regions.append(region)
             taken.update(region.steps)
     if not regions:

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from .._core.expressions import UP, Graph, X
 from .._core.expressions.parsing import parse
+from .._frameworks import run
 from .._frameworks.torch.routes import PLAIN_TYPES
 from .._nn.arguments import FLOATS
 from .._ops.builtin import get
@@ -130,7 +131,13 @@ class _Norm:
     """The op, with what the module does around it: groups, casts, and the order of the result's axes in memory."""
 
     def __init__(self, options: dict[str, Any], groups: int, working: torch.dtype | None, result: torch.dtype) -> None:
-        self._options, self._groups, self._working, self._result = options, groups, working, result
+        self._groups, self._working, self._result = groups, working, result
+        # Made once: a generated token is bound by the host, and most of its calls of an op are norms.
+        eps, offset = options["eps"], options.get("weight_offset", 0.0)
+        if "activation" in options:
+            self._call = gated_rms_norm._call(options["activation"], eps, offset, "gate_before_norm" in options)
+        else:
+            self._call = rms_norm._call(eps, offset)
 
     def __call__(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> Any:
         if weight is not None and type(weight) not in PLAIN_TYPES:
@@ -146,11 +153,14 @@ class _Norm:
         return self._run(x, gate, weight)
 
     def _run(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> Tensor:
-        if self._working is not None:
-            x = x.to(self._working)
+        arrays = {"x": x if self._working is None else x.to(self._working)}
+        if gate is not None:
+            arrays["gate"] = gate
+        if weight is not None:
+            arrays["weight"] = weight
         if self._groups > 1:
-            x, gate, weight = [t if t is None else t.unflatten(-1, (self._groups, -1)) for t in (x, gate, weight)]  # type: ignore[assignment]
-        y = rms_norm(x, weight, **self._options) if gate is None else gated_rms_norm(x, gate, weight, **self._options)
+            arrays = {name: tensor.unflatten(-1, (self._groups, -1)) for name, tensor in arrays.items()}
+        y = run(self._call, arrays, {})["y"]
         if self._groups > 1:
             y = y.flatten(-2)
         return y if y.dtype is self._result else y.to(self._result)

@@ -23,7 +23,12 @@ from tests.patch.tiny import tiny_model, tokens
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 TOLERANCE = 2e-4  # of a tensor's largest value, in float32
 LEAST_FUSED = 0.9
-PARTS = {"mlp": "A gated MLP", "experts": "The experts interface", "norm": "An RMS norm", "conv": "A causal convolution"}
+PARTS = {
+    "mlp": "A gated MLP",
+    "experts": "The experts interface",
+    "norm": "An RMS norm",
+    "conv": "A causal convolution",
+}
 
 
 class _Products(TorchFunctionMode):
@@ -120,7 +125,10 @@ def main(kinds):
         outcomes.append(outcome := check(model))
         left = {part: sorted(set(names.values())) for part, names in outcome.left.items() if names}
         verdict = f"DIFFERS in {outcome.differences}" if outcome.differences else "matches"
-        print(f"{kind}: {verdict}{'' if outcome.generates else '; cannot generate'}{f'; left {left}' * bool(left)}", flush=True)
+        print(
+            f"{kind}: {verdict}{'' if outcome.generates else '; cannot generate'}{f'; left {left}' * bool(left)}",
+            flush=True,
+        )
     lines, share = table(outcomes, len(kinds))
     print("", *lines, sep="\n")
     return int(share < LEAST_FUSED or any(each.differences for each in outcomes))

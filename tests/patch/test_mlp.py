@@ -83,7 +83,9 @@ FORMULAS = {
     "define(minimum(x, 1) * sigmoid(minimum(x, 1)) * minimum(maximum(up, -2), 2))": None,
     "define(x * where(x > 0, 1, 0) * up)": lambda m, x: (h := m.a(x)) * (h > 0) * m.b(x),
 }
-FORMULAS = {name: body or (lambda m, x: F.silu(m.a(x).clamp(max=1)) * m.b(x).clamp(-2, 2)) for name, body in FORMULAS.items()}
+FORMULAS = {
+    name: body or (lambda m, x: F.silu(m.a(x).clamp(max=1)) * m.b(x).clamp(-2, 2)) for name, body in FORMULAS.items()
+}
 
 
 @pytest.mark.parametrize("text", FORMULAS)
@@ -115,11 +117,13 @@ UNARY = [
 
 @pytest.mark.parametrize("act", UNARY, ids=lambda act: type(act).__name__)
 def test_values_and_slopes_at_the_kinks(act):
-    net = Net(lambda m, x: m.act(m.a(x)), act=act).double()
+    # Even in float64, the slope of PyTorch's hardsigmoid is 1/6 rounded to float32.
+    dtype, tolerance = (torch.float32, 1e-6) if isinstance(act, nn.Hardsigmoid) else (torch.float64, 1e-12)
+    net = Net(lambda m, x: m.act(m.a(x)), act=act).to(dtype)
     with torch.no_grad():
         net.a.weight.zero_()
         net.a.bias.copy_(torch.tensor([-6, -3, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 6, 7]))
-    assert_same(*twins(net)[:2], inputs(dtype=torch.float64), tolerance=1e-12)
+    assert_same(*twins(net)[:2], inputs(dtype=dtype), tolerance=tolerance)
 
 
 def test_parameters_of_the_formula_train(device):
@@ -168,8 +172,8 @@ def test_tensors_that_broadcast_take_the_modules_own_steps():
 
 def test_the_activations_result_is_not_kept_for_backward():
     def kept(net):
-        node, shapes = net(inputs()).grad_fn, []
-        pending = [node]
+        y, shapes = net(inputs()), []
+        pending = [y.grad_fn]
         while pending:
             node = pending.pop()
             saved = [*getattr(node, "saved_tensors", ())]
@@ -289,4 +293,4 @@ def test_a_child_that_writes_to_the_gate_meanwhile():
         return activated * m.drop(gate)
 
     patched, plain, _ = twins(Net(body, drop=nn.Dropout(0.5, inplace=True)))
-    assert_same(patched, plain, inputs())
+    assert_same(patched, plain, inputs(), is_fused=False)

@@ -78,14 +78,13 @@ def test_pytorchs_own(options):
 LOOKALIKES = {
     "eps outside the root": lambda m, x: m.weight * x / (x.pow(2).mean(-1, keepdim=True).sqrt() + m.eps),
     "centred": lambda m, x: m.weight * normed(x - x.mean(-1, keepdim=True), m.eps),
-    "another axis": lambda m, x: m.weight * x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + m.eps),
+    "another axis": lambda m, x: m.weight * x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + m.eps),
     "no axis kept": lambda m, x: m.weight * x * torch.rsqrt(x.pow(2).mean(-1) + m.eps),
     "a sum": lambda m, x: m.weight * x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + m.eps),
     "a distant clamp": lambda m, x: llama(m, x).clamp(max=1e4),
     "nearly 1": lambda m, x: llama(m, x) * 1.00001,
     "no gradient by the scale": lambda m, x: m.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True).detach()),
     "the weight first": lambda m, x: normed(x * m.weight, m.eps),
-    "across rows": lambda m, x: normed(x.reshape(x.shape[0], -1), m.eps).view(x.shape) * m.weight,
     "rounded": lambda m, x: m.weight * normed(x, m.eps).half(),
 }
 
@@ -94,4 +93,17 @@ LOOKALIKES = {
 def test_a_lookalike_is_left(name):
     patched, plain, report = twins(Norm(LOOKALIKES[name]))
     assert not report.fused and "" in report.skipped
+    assert_same(patched, plain, torch.randn(12, 12, 12), is_fused=False)
+
+
+OF_MATRICES_ONLY = {
+    "axis 1": lambda m, x: m.weight * x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + m.eps),
+    "all but axis 0": lambda m, x: normed(x.reshape(x.shape[0], -1), m.eps).view(x.shape) * m.weight,
+}
+
+
+@pytest.mark.parametrize("name", OF_MATRICES_ONLY)
+def test_a_formula_that_is_a_norm_at_one_rank(name):
+    patched, plain, _ = twins(Norm(OF_MATRICES_ONLY[name]))
+    assert_same(patched, plain, torch.randn(12, 12))
     assert_same(patched, plain, torch.randn(12, 12, 12), is_fused=False)

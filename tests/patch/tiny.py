@@ -11,13 +11,12 @@ VOCABULARY, LAYERS, MOST_PARAMETERS = 96, 4, 4_000_000
 # A pattern for the names of a config's fields, and the value that they get. The first match counts.
 SIZES = {
     r"(\w+_)?vocab_size\w*": VOCABULARY,
-    r"hidden_size|adapter_in_dim|d_model|n_embd|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim|dim|lru_width": 32,
-    r"(in|out)put_embedding_size|attention_head_dim": 32,
+    r"hidden_size|adapter_in_dim|d_model|n_embd|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim": 32,
+    r"dim|lru_width|(in|out)put_embedding_size|attention_head_dim": 32,
     r"attention_hidden_size": 64,
     r"indexer_budget": 8,
     r"indexer_compress_ratio": 2,
     r"\w*(intermediate|ffn|ff)_(hidden_)?(size|dim)\w*|d_ff|dff|n_inner|d_inner": 48,
-    r"num_(hidden_|decoder_|encoder_)?layers|n_layers?|(de|en)coder_layers": LAYERS,
     r"n_\w+_layers": 1,
     r"mamba_(n|num)_heads": 4,
     r"indexer_kv_heads|index_num_heads": 1,
@@ -32,6 +31,7 @@ SIZES = {
     r"mamba_d_ssm": 64,
     r"max_position_embeddings|n_positions": 64,
 }
+DEPTH = r"num_(hidden_|decoder_|encoder_)?layers|n_layers?|(de|en)coder_layers"
 CONSTANTS = {
     r"\w*(norm_eps|norm_epsilon)": 0.03,
     r"\w*swiglu_limit": 1.0,
@@ -66,27 +66,27 @@ def _is_a_size(name, value):
     return type(value) is int or (value is None and re.search("key_value_heads|experts|indexer_", name))
 
 
-def _few_layers(kinds):
+def _few_layers(kinds, depth):
     """With each kind of layer, in the order in which they come."""
     distinct = [kind for index, kind in enumerate(kinds) if kind not in kinds[:index]]
-    return (distinct * LAYERS)[:LAYERS]
+    return (distinct * depth)[:depth]
 
 
-def _shrunk(config, variant):
+def _shrunk(config, variant, depth):
     fields, layers = {}, getattr(config, "num_hidden_layers", None)
     for name, value in vars(config).items():
         if isinstance(value, PreTrainedConfig):
-            fields[name] = {**_shrunk(value, variant), "model_type": value.model_type}
+            fields[name] = {**_shrunk(value, variant, depth), "model_type": value.model_type}
         elif name in variant:
             fields |= {} if variant[name] is None else {name: variant[name]}
         elif (constant := _value_for(name, CONSTANTS)) is not None:
             fields[name] = constant
-        elif (size := _value_for(name, SIZES)) is not None and _is_a_size(name, value):
+        elif (size := _value_for(name, {DEPTH: depth, **SIZES})) is not None and _is_a_size(name, value):
             fields[name] = size
         elif name.endswith(("token_id", "token_index")) and value is not None:
             fields[name] = 0 if name.startswith("pad") else VOCABULARY - 1
         elif isinstance(value, list) and len(value) == layers and "num_hidden_layers" not in variant:
-            fields[name] = [size] * LAYERS if size else _few_layers(value)
+            fields[name] = [size] * depth if size else _few_layers(value, depth)
     return fields
 
 
@@ -103,12 +103,12 @@ def tokens(device="cpu"):
     return torch.randint(1, VOCABULARY - 1, (2, 11), generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def tiny_model(kind, **changes):
+def tiny_model(kind, layers=LAYERS, **changes):
     """Raises the first variant's error if none can be built and run."""
     errors = []
     for variant in VARIANTS:
         try:
-            config = AutoConfig.for_model(kind, **{**_shrunk(AutoConfig.for_model(kind), variant), **changes})
+            config = AutoConfig.for_model(kind, **{**_shrunk(AutoConfig.for_model(kind), variant, layers), **changes})
             with torch.device("meta"):
                 count = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
             if count > MOST_PARAMETERS:

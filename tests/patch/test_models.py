@@ -1,0 +1,108 @@
+"""Whole models of Hugging Face: trained, generating with either cache, and compiled."""
+
+import copy
+import functools
+import time
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
+
+import cupy_act as ca
+from tests.patch.support import differences, fused_calls, twins
+from tests.patch.tiny import tiny_model, tokens
+
+FAMILIES = ["llama", "qwen3_moe", "gpt_oss", "mamba2", "qwen3_next"]
+WITH_EXPERTS = ["qwen3_moe", "gpt_oss", "qwen3_next"]
+TOLERANCE = 2e-4
+PROMPT = 5
+
+_built = functools.cache(tiny_model)
+
+
+def pair(kind, device, **changes):
+    return twins(copy.deepcopy(_built(kind, **changes)).to(device))
+
+
+def cache_for(model, is_static):
+    cache = StaticCache(config=model.config, max_cache_len=16) if is_static else DynamicCache(config=model.config)
+    return {"cache_params" if model.config.model_type == "mamba2" else "past_key_values": cache}
+
+
+def next_logits(model, ids, cache):
+    return model(ids, **cache, use_cache=True).logits[:, -1]
+
+
+@torch.no_grad()
+def decoded(model, is_static, step=next_logits):
+    """The tokens are given, so that a near tie cannot send two models different ways."""
+    ids, cache = tokens(model.device), cache_for(model, is_static)
+    logits = [next_logits(model, ids[:, :PROMPT], cache)]
+    logits += [step(model, token.clone(), cache).clone() for token in ids[:, PROMPT:].split(1, dim=1)]
+    return {"logits": torch.stack(logits)}
+
+
+def loss_of(model, ids):
+    return model(ids, labels=ids, use_cache=False).loss
+
+
+def trained(model, loss_of=loss_of):
+    model.train().zero_grad()
+    loss = loss_of(model, tokens(model.device))
+    loss.backward()
+    return {"loss": loss.detach()} | {
+        name: each.grad for name, each in model.named_parameters() if each.grad is not None
+    }
+
+
+@pytest.mark.parametrize("is_static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_decoding(kind, is_static, device):
+    patched, plain, report = pair(kind, device)
+    with fused_calls(patched) as calls:
+        got = decoded(patched, is_static)
+    assert not differences(got, decoded(plain, is_static), TOLERANCE)
+    assert set(calls) == set(report.fused) and all(map(all, calls.values()))
+
+
+@pytest.fixture
+def compiler():
+    torch.compiler.reset()
+    yield CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+
+
+def our_operators(compiler):
+    return [node for graph in compiler.graphs for node in graph.graph.nodes if "cupy_act" in str(node.target)]
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_compiled_training(kind, compiler, device):
+    patched, plain, _ = pair(kind, device, layers=2)
+    step = torch.compile(loss_of, backend=compiler, fullgraph=True)
+    for _ in range(2):
+        got = trained(patched, step)
+    assert not differences(got, trained(plain), TOLERANCE)
+    assert compiler.frame_count == 1
+    assert bool(our_operators(compiler)) == (kind in WITH_EXPERTS)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_compiled_decoding(kind, compiler, device):
+    # Hugging Face's sliding cache counts in a Python number, so it compiles again for the second token, and when full.
+    window = {"sliding_window": 16} if kind == "gpt_oss" else {}
+    patched, plain, _ = pair(kind, device, layers=2, **window)
+    got = decoded(patched, True, torch.compile(next_logits, backend=compiler, fullgraph=True))
+    assert not differences(got, decoded(plain, True), TOLERANCE)
+    assert compiler.frame_count <= 1 + bool(window)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_sixty_layers_without_memory(kind):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, num_hidden_layers=60), dtype=torch.bfloat16)
+    start = time.process_time()
+    report = ca.patch(model)
+    assert time.process_time() - start < 2
+    assert len(report.fused) > 180
