@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cupy_act as ca
 from tests.fp8.checks import COLUMN_MAJOR, ROW, SQUARE, TENSOR
@@ -57,22 +58,41 @@ def in_uneven_squares(rows, columns, seed):
     return (torch.randn(rows, columns, generator=random) * sizes.kron(torch.ones(128, 128))).bfloat16()
 
 
-def assert_product(a, w, exact):
+def padded_product(a, w):
+    """The manual's way for squares whose number is no multiple of 4."""
+    scale_a, scale_w = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
+    padded = F.pad(w.scale, (0, -w.scale.shape[1] % 4))
+    return F.scaled_mm(a.data, w.data.t(), a.scale, scale_a, padded.t(), scale_w, output_dtype=torch.bfloat16).double()
+
+
+def assert_product(a, w, exact, product=product):
     got = product(a, w).cpu()
     assert (got - exact).norm() / exact.norm() < FP8_ERROR
     assert worst_row_error(got, a.dequantize().cpu().double() @ w.dequantize().cpu().double().t()) < 2**-7
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("outputs", "inputs"), [(512, 1024), (384, 640)])
-def test_square_scales_serve_a_weight_in_both_directions(outputs, inputs):
-    """With 3 and 5 blocks, the product takes dense scales without a word, and reads them wrongly."""
+@pytest.mark.parametrize(("outputs", "inputs", "multiply"), [(512, 1024, product), (384, 640, padded_product)])
+def test_square_scales_serve_a_weight_in_both_directions(outputs, inputs, multiply):
     needs_the_product(COLUMN_MAJOR)
     weight = in_uneven_squares(outputs, inputs, 0)
     w = ca.identity.quantize(weight.cuda(), format=SQUARE, transposed=SQUARE)
     for q, matrix in ((w, weight), (w.transposed, weight.t())):
         x = in_uneven_squares(256, matrix.shape[1], 1)
-        assert_product(ca.identity.quantize(x.cuda(), format=COLUMN_MAJOR), q, x.double() @ matrix.double().t())
+        a = ca.identity.quantize(x.cuda(), format=COLUMN_MAJOR)
+        assert_product(a, q, x.double() @ matrix.double().t(), multiply)
+
+
+@pytest.mark.gpu
+def test_five_square_scales_are_refused_or_read_rightly():
+    """Dense ones would be taken without a word, and read wrongly."""
+    needs_the_product(COLUMN_MAJOR)
+    x, weight = in_uneven_squares(256, 640, 1), in_uneven_squares(384, 640, 0)
+    a, w = ca.identity.quantize(x.cuda(), format=COLUMN_MAJOR), ca.identity.quantize(weight.cuda(), format=SQUARE)
+    try:
+        assert_product(a, w, x.double() @ weight.double().t())
+    except RuntimeError as error:
+        assert "Invalid scaling configuration" in str(error)
 
 
 @pytest.mark.gpu

@@ -99,6 +99,15 @@ def test_the_gpu_handler_runs_the_kernels(arrays):
     assert GPU.functions
 
 
+def test_the_gpu_handler_fills_dense_square_scales():
+    x, square = np.random.default_rng(0).standard_normal((256, 384), np.float32), ca.FP8(block=(128, 128))
+    with lowered_as_for_a_gpu(sizes=SMALL_GPU):
+        q = jax.jit(lambda x: ca.identity.quantize(x, format=square, transposed=square))(x)
+    expected = abs(x).reshape(2, 128, 3, 128).max((1, 3)) / 448
+    np.testing.assert_allclose(q.scale, expected, rtol=1e-6)
+    np.testing.assert_allclose(q.transposed.scale, expected.T, rtol=1e-6)
+
+
 def test_lowering_for_cuda_adds_the_workspace():
     traced = jax.jit(lambda arrays: ca.swiglu.backward(**arrays)).trace(put(TALL))
     assert "workspace" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -170,6 +170,12 @@ def test_with_the_gpu_s_kernels(device, fp8, kind):
     assert card.launches >= 2 * (len(weights) + 2)  # in each pass: every weight, x or dy, and the activation
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_the_kernels_do_not_round_float16_weights_to_bfloat16(device):
+    with emulating_tensors():
+        check(*problem(device, ROWS, dtype=torch.float16))
+
+
 def test_filler_rows_reach_no_scale(device, fp8):
     """Their activation, softplus(0), would be a million times that of the real rows."""
     layer, x, dy = problem(device, fp8, "unary", (5,))

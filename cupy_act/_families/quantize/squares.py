@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..._core.arrays import View, ceil_div
+from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Launch, Plan
 from ..._cuda import fields, groups, tiling
 from ..._cuda.fields import ABSENT, Field
@@ -77,11 +78,17 @@ class Squares:
         numbers = fields.integer(experts), fields.integer((1 << experts.bit_length()) >> 1)
         return fields.record("RowGroups", [offsets], *numbers, offsets)
 
-    def _parks_exactly(self) -> bool:
-        """Whether y is x itself, in bfloat16."""
+    def _parked_dtype(self) -> str:
+        """In which the values wait for the transposed store. 16 bits halve the shared memory."""
         formula, given = self.operands.formula, self.operands.given
+        dtype = formula.x_dtype or given["x"].dtype
+        if dtype not in ("float16", "bfloat16"):
+            return "float32"
         is_plain = formula.function == "identity" and not formula.gated and formula.scale is None
-        return is_plain and given["x"].dtype == "bfloat16" and given.keys().isdisjoint(("dy", "bias", "row_scale"))
+        if is_plain and given.keys().isdisjoint(("dy", "bias", "row_scale")):
+            return dtype  # y is x itself
+        # A square's two copies are each other's transpose, so neither is made from rounded values.
+        return "float32" if any(store.format.block == "square" for store in self._stores.all) else "bfloat16"
 
     def launch(
         self,
@@ -95,11 +102,9 @@ class Squares:
         active = [store for store in stores.all if store.needs_first_pass or not self._is_first_pass]
         has_columns = any(store.copy.is_transposed for store in active)
         has_squares = any(store.format.block == "square" for store in active)
-        # A square's two copies are each other's transpose, so neither is made from rounded values.
-        is_narrow = self._parks_exactly() or not any(store.format.block == "square" for store in stores.all)
-        is_narrow &= (operands.formula.x_dtype or operands.given["x"].dtype) in ("float16", "bfloat16")
+        parked = self._parked_dtype()
         count = 1 + (self._is_backward and operands.formula.gated and self._has_whole_runs)
-        planes = min(tuning.planes, count * (2 - is_narrow))
+        planes = min(tuning.planes, count * ITEMSIZE[parked] // 2)
         producer = "Forward" if not self._is_backward else "Backward" if self._has_whole_runs else "PackedGradient"
         return operands.launch(
             "quantize_squares",
@@ -129,7 +134,7 @@ class Squares:
                 "sums_down": sum_bytes > 0,
                 **constants,
             },
-            types={"Producer": f"{producer}<Params>", "Parked": "bf16" if is_narrow else "float"},
+            types={"Producer": f"{producer}<Params>", "Parked": fields.C_TYPES[parked]},
             shared_bytes=max(planes * _PLANE_BYTES * has_columns, sum_bytes, tiling.ROW_SUM_BYTES),
             resident=tuning.resident,
             partials=partials,

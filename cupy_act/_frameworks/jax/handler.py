@@ -36,7 +36,8 @@ def _checked(text: bytes, layout: Layout) -> tuple[str, dict[str, Spec], dict[st
     inputs = dict(zip(input_names, specs, strict=False))
     results = dict(zip(result_names, specs[len(inputs) :], strict=True))
     workspace = results.pop(WORKSPACE, Spec((0,), "uint8"))
-    if (expected := family.results(inputs, {})) != results:
+    expected = {name: spec._replace(strides=None) for name, spec in family.results(inputs, {}).items()}
+    if expected != results:
         raise ValueError(f"{family.name}: expected the results {expected} from XLA, got {results}")
     return call, inputs, results, workspace.shape[0]
 
