@@ -158,9 +158,8 @@ def _training_cases(bench: Bench, model: str) -> Iterator[Case]:
     rivals += [contender("liger", Layer.liger, **key)] * (model != "gpt_oss")  # which has no bias and no clamp
     time, memory = {"qwen3_moe": (0.85, 1), "gpt_oss": (0.88, 1), "llama": (1.02, 0.8)}[model]
 
-    yield Case(
-        f"{model}/time", ours, bench.queued_time, tuple(rivals), (times_fastest_peer(time),), rounds=bench.rounds
-    )
+    rounds = bench.rounds * (1 if bench.smoke else 3)  # At its power limit, the card's clock swings by some percent.
+    yield Case(f"{model}/time", ours, bench.queued_time, tuple(rivals), (times_fastest_peer(time),), rounds=rounds)
     yield Case(f"{model}/peak_memory", ours, bench.peak_memory, tuple(rivals), (times_fastest_peer(memory),), unit="MB")
 
 
