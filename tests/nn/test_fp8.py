@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cupy_act as ca
 from cupy_act._nn.fp8 import passes, product
@@ -295,6 +295,15 @@ def test_autograd_as_usual(device, fp8):
     y.backward(dy, retain_graph=True)
     y.backward(dy)
     assert_same({name: each.grad for name, each in arrays.items()}, {name: 2 * expected[name] for name in arrays})
+
+
+def test_selective_checkpointing_may_save_the_products():
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+    layer, x, dy = problem("cpu", BLOCKS, "biases", (9,), dtype=torch.float32)  # no cast follows a product, as on a GPU
+    got = results(layer, x, dy, lambda x: checkpoint(layer, x, use_reentrant=False, context_fn=contexts))
+    assert_same(got, results(layer, x, dy))
 
 
 def test_a_nan_stays_one(device, fp8):

@@ -136,8 +136,8 @@ def forward(settings: Settings, tensors: Tensors) -> list[Tensor]:
     rows = quantized("hidden", settings.op, **inputs, **_arguments(settings, tensors, x.shape, rows.data))
     del inputs  # unless they are kept, their memory is free for the next product
     y = projected(rows, ["down_proj"])
-    if "down_proj_bias" in tensors:
-        y += tensors["down_proj_bias"]
+    if "down_proj_bias" in tensors:  # not in place: selective checkpointing may have saved the product
+        y = torch.add(y, tensors["down_proj_bias"], out=torch.empty_like(y))
     return [_shaped(y, x.shape), *[found[name] for name in settings.kept]]
 
 
