@@ -197,6 +197,13 @@ def test_autocast_casts_no_weight(device, fp8):
     assert not torch.equal(got["down_proj.weight"], got["down_proj.weight"].bfloat16().float()) or device == "cuda"
 
 
+def test_autocast_to_the_other_16_bit_dtype():
+    layer, x, dy = problem("cpu", BLOCKS, "biases", (9,), dtype=torch.float16)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = results(layer, x, dy.bfloat16())
+    assert_near(got, reference(layer, x, dy.bfloat16(), BLOCKS), FROM_THE_RECIPE)
+
+
 def test_transposed_weights_and_strided_arrays(device, fp8):
     layer, x, dy = problem(device, fp8)
     for weight in layer.parameters():

@@ -101,12 +101,17 @@ def _shaped(rows: Tensor, shape: torch.Size) -> Tensor:
     return rows[: shape[:-1].numel()].view(shape).detach()
 
 
+def _joined(biases: list[Tensor]) -> Tensor:
+    """`out` keeps autocast away, which on the CPU refuses to join float16 under bfloat16, and the reverse."""
+    return torch.cat(biases, out=biases[0].new_empty(len(biases) * len(biases[0])))
+
+
 def _arguments(settings: Settings, tensors: Tensors, shape: torch.Size, rows: Tensor) -> dict[str, Any]:
     """The activation's, but for its inputs. It adds the first biases, so their gradients are summed unrounded."""
     arguments = {name.removeprefix(PARAMETER): each for name, each in tensors.items() if name.startswith(PARAMETER)}
     for own, names in settings.first.items():
         if biases := [tensors[f"{name}_bias"] for name in names if f"{name}_bias" in tensors]:
-            arguments[_BIAS[own]] = torch.cat(biases) if len(biases) > 1 else biases[0]
+            arguments[_BIAS[own]] = _joined(biases) if len(biases) > 1 else biases[0]
     if settings.trained and (tokens := shape[:-1].numel()) < len(rows):
         # The activation of a filler row need not be 0, and would reach the transposed copy's scales.
         arguments["row_mask"] = torch.arange(len(rows), device=rows.device) < tokens
