@@ -370,6 +370,16 @@ def test_export_with_any_number_of_rows(device, fp8, strict):
         assert_same(results(exported, rows, dy[:tokens]), results(layer, rows, dy[:tokens]))
 
 
+def test_an_exported_program_whose_result_gets_no_gradient():
+    class Stop(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, y: y.clone()), staticmethod(lambda ctx, dy: None)
+
+    layer, x, dy = problem("cpu", BLOCKS, tokens=(9,))
+    exported = torch.export.export(layer, (x,)).module()
+    (Stop.apply(exported(x)) + x).backward(dy)
+    assert_same(x.grad, dy)
+
+
 def test_a_program_exported_without_gradients_refuses_them():
     layer, x, dy = problem("cpu", BLOCKS, tokens=(9,))
     with torch.no_grad():

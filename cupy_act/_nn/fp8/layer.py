@@ -186,7 +186,9 @@ def _setup_context(ctx: Any, inputs: tuple[str, list[Tensor]], output: list[Tens
     ctx.set_materialize_grads(False)
 
 
-def _operator_gradients(ctx: Any, gradients: list[Tensor]) -> tuple[None, list[Tensor | None]]:
+def _operator_gradients(ctx: Any, gradients: list[Tensor | None]) -> tuple[None, list[Tensor | None]]:
+    if gradients[0] is None:  # no zeros stand in for y's either
+        return None, [None] * len(ctx.needs_input_grad[1])
     return None, _gradients(ctx, gradients[0], ctx.needs_input_grad[1])
 
 
