@@ -448,6 +448,13 @@ def test_a_card_without_the_product(monkeypatch, capability, cuda, has):
             product.require_product("MLP", torch.device("cuda"), fp8)
 
 
+def test_x_must_be_dense():
+    layer, x = MLP(16, 16, fp8=ROWS), torch.ones(3, 16)
+    for other in (x.to_sparse(), torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)):
+        with pytest.raises(TypeError, match="MLP: with fp8, x must be a dense tensor"):
+            layer(other)
+
+
 def test_bad_arguments():
     for options, error, message in [
         ({"fp8": ca.MXFP8()}, TypeError, "fp8 must be a cupy_act.FP8 or None"),

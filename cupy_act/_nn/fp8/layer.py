@@ -58,6 +58,8 @@ def fp8_mlp(layer: str, x: Tensor, op: Op, parameters: Tensors, weights: Tensors
     tensors = {"x": x, **weights, **{PARAMETER + name: tensor for name, tensor in parameters.items()}}
     if x.dtype == torch.float64:
         raise TypeError(f"{layer}: with fp8, x must be float16, bfloat16 or float32, got {x.dtype}")
+    if x.layout != torch.strided:
+        raise TypeError(f"{layer}: with fp8, x must be a dense tensor, got {x.layout}")
     if internals.is_in_torch_func() or internals.is_in_forward_mode():
         raise TypeError(f"{layer}: with fp8 there is no forward mode and no torch.func transform; use autograd")
     if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
