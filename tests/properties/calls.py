@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import cupy_act as ca
 from tests.deltanet import cases as deltanet
+from tests.fp8.reference import takes_a_scale
 from tests.routing import cases as routing
 from tests.support.cases import (
     BLEND,
@@ -165,13 +166,27 @@ def activation(draw, ranks=(2, 2, 2, 3, 3, 4, 1), least_first=0, poison=True):
     return subject, arrays, {name: value for name, value in options.items() if name not in arrays}
 
 
-def formats(draw, rank):
-    code = pick(draw, "e4m3", "e5m2")
-    if sometimes(draw, 3):
-        return ca.MXFP8(code, pick(draw, "swizzled", "row_major") if rank == 2 else "row_major")
-    block = pick(draw, 128, "row", "tensor", 64, 32)
-    layout = pick(draw, "row_major", "column_major") if isinstance(block, int) and rank > 1 else "row_major"
-    return ca.FP8(code, block, pow2=sometimes(draw), amax_floor=pick(draw, 1e-10, 0.5), scale_layout=layout)
+def formats(draw, shape, *, dense=False):
+    """One that values of this shape can have. JAX needs `dense` scales."""
+    code, tiling = pick(draw, "e4m3", "e5m2"), pick(draw, "swizzled", "row_major") if len(shape) == 2 else "row_major"
+    if shape[-1] % 2 == 0 and sometimes(draw, 3):
+        return ca.NVFP4(tiling) if sometimes(draw) else ca.MXFP4(tiling, pick(draw, "up", "down"))
+    if sometimes(draw, 4):
+        return ca.MXFP8(code, tiling)
+    block, layout = pick(draw, 128, "row", "tensor", *[(128, 128)] * (len(shape) > 1), 64, 32), "row_major"
+    if isinstance(block, int) and len(shape) > 1 and not dense:
+        layout = pick(draw, "row_major", "column_major", "packed")
+    return ca.FP8(code, block, layout == "packed" or sometimes(draw), pick(draw, 1e-10, 0.5), layout)
+
+
+def quantizing(draw, shape, *, may_transpose=True, dense=False):
+    """The keywords that quantise a result of this shape."""
+    keywords = {"format": formats(draw, shape, dense=dense)}
+    if may_transpose and len(shape) > 1 and sometimes(draw):
+        keywords["transposed"] = formats(draw, (*shape[:-2], shape[-1], shape[-2]), dense=dense)
+    if any(map(takes_a_scale, keywords.values())) and sometimes(draw):
+        keywords["quant_scale"] = pick(draw, 0.01, np.array(0.5, np.float32))
+    return keywords
 
 
 def _varied(draw, case, optional=()):
@@ -211,10 +226,10 @@ def conv(draw, least_first=0):
     return _varied(draw, case.using(activation=_inner_activation(draw)), ["bias"])
 
 
-def norm(draw, least_first=0):
+def norm(draw, least_first=0, only_rms=False):
     shape, dtype = shapes(draw, [2, 3, 4] + [1] * (not least_first), least_first), draw(DTYPE)
     eps = pick(draw, 1e-6, 0.5)
-    if sometimes(draw, 3):
+    if not only_rms and sometimes(draw, 3):
         return _varied(draw, deltanet.l2(shape, dtype).using(eps=eps))
     case = pick(draw, deltanet.rms, deltanet.mamba, deltanet.ungated)(shape, dtype).using(eps=eps)
     if "gate" in case.arrays:
@@ -240,9 +255,14 @@ def choices(draw):
     return stored(draw, ids, may_broadcast=True), experts, align
 
 
-def move(draw, poison=True):
+def move(draw, poison=True, kinds=routing.KINDS):
     """A case of `permute` or `combine`."""
     (tokens, width), top = shapes(draw, [2]), pick(draw, 2, 1, 3, 8, 11)
     sizes = -(-tokens // top), top, width, draw(DTYPE), pick(draw, 5, 1, 2), pick(draw, 1, 2, 3)
-    case = routing.Case.of(pick(draw, *routing.KINDS), *sizes, pick(draw, 0.2, 0, 1), draw(st.integers(0, 99)), poison)
+    case = routing.Case.of(pick(draw, *kinds), *sizes, pick(draw, 0.2, 0, 1), draw(st.integers(0, 99)), poison)
     return routing.Case(case.op, {name: stored(draw, array) for name, array in case.arrays.items()})
+
+
+def producer(draw, poison=True):
+    """A case of an op that is no activation, but has `quantize`."""
+    return norm(draw, only_rms=True) if sometimes(draw) else move(draw, poison, ("permute", "permute each choice"))

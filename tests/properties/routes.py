@@ -49,6 +49,18 @@ class Job:
         return {name: made[view] for name, view in self.arrays.items()}, blocks
 
 
+def _parts(q):
+    if q is None:
+        return []
+    own = q.data.view(torch.uint8), q.scale, q.amax, q.tensor_scale, q.dequantize()
+    return [part for part in own if part is not None] + _parts(q.transposed)
+
+
+def _quantized_out(outs):
+    transposed = ca.Quantized(outs["transposed"], None) if "transposed" in outs else None
+    return ca.Quantized(outs.get("data"), outs.get("scale"), transposed=transposed) if outs else None
+
+
 class Call(torch.nn.Module):
     def __init__(self, job):
         super().__init__()
@@ -57,14 +69,16 @@ class Call(torch.nn.Module):
     def forward(self, tensors):
         outs = {name[4:]: tensor for name, tensor in tensors.items() if name.startswith("out_")}
         given = {name: tensor for name, tensor in tensors.items() if not name.startswith("out_")}
+        if self.method == "backward" and "format" in self.options:
+            grads = self.op.backward(**given, **self.options, out=ca.Grads(x=_quantized_out(outs)) if outs else None)
+            sums = grads.bias, grads.row_scale, *grads.parameters.values()
+            return _parts(grads.x) + _parts(grads.up) + [value for value in sums if value is not None]
         if self.method == "backward":
             grads = self.op.backward(**given, **self.options, out=ca.Grads(**outs) if outs else None)
             fields = grads.x, grads.y, grads.bias, grads.row_scale, grads.weight, grads.probs
             return [value for value in (*fields, *grads.parameters.values()) if value is not None]
         if self.method == "quantize":
-            out = ca.Quantized(outs.get("data"), outs.get("scale")) if outs else None
-            quantized = self.op.quantize(**given, **self.options, out=out)
-            return [quantized.data.view(torch.uint8), quantized.scale, quantized.dequantize()]
+            return _parts(self.op.quantize(**given, **self.options, out=_quantized_out(outs)))
         results = self.op(**given, **self.options, out=outs.get("y"))
         return list(results) if isinstance(results, tuple) else [results]
 

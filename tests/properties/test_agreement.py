@@ -13,14 +13,14 @@ from cupy_act._core.plan import Target
 from tests.deltanet.reference import new_history
 from tests.emulator import SMALL_GPU, emulating
 from tests.fp8 import checks as fp8
-from tests.fp8.reference import block_of
+from tests.fp8.steps import check_norm, check_permute
 from tests.properties import calls
 from tests.properties.calls import pick, sometimes, stored
 from tests.properties.search import copies, on_devices, search
-from tests.routing.cases import assert_routes
+from tests.routing.cases import PERMUTE, assert_routes
 from tests.support import checks
 from tests.support.backends import BACKENDS, NumPy
-from tests.support.cases import F32, blank, normal
+from tests.support.cases import F32, LAYOUTS, blank, normal
 from tests.support.compare import assert_same_bits
 
 pytestmark = [on_devices, copies]
@@ -43,6 +43,11 @@ def note(op, arrays, **keywords):
 
 def some_of(draw, names):
     return tuple(name for name in names if not sometimes(draw, 3))
+
+
+def buffer_layout(draw):
+    """For the arrays of a quantised `out`. It is None for a call without one."""
+    return LAYOUTS[pick(draw, "odd_pitch", "shifted", "gaps", "reversed")] if sometimes(draw, 3) else None
 
 
 def assert_filled(backend, results, outs, subject, arrays, options):
@@ -99,13 +104,46 @@ def test_backward(device, copy):
 def test_quantize(device, copy):
     def check(draw):
         subject, arrays, options = calls.activation(draw)
-        format = calls.formats(draw, arrays["x"].ndim)
-        may_be_given = block_of(format) == "tensor" and not format.pow2
-        given = pick(draw, None, 0.01, np.array(0.5, F32)) if may_be_given else None
-        note(subject.op, arrays, format=format, quant_scale=given, **options)
+        shape = arrays["dy"].shape
+        keywords, layout = calls.quantizing(draw, shape), buffer_layout(draw)
+        note(subject.op, arrays, **keywords, **options)
         with both_backends(draw, device) as backends:
             for backend in backends:
-                fp8.assert_dequantizes(backend, fp8.check(backend, subject, arrays, format, given, **options))
+                buffers = layout and fp8.Buffers(backend, shape, keywords["format"], keywords.get("transposed"), layout)
+                q = fp8.check(backend, subject, arrays, buffers=buffers, **keywords, **options)
+                fp8.assert_dequantizes(backend, q)
+
+    search(check, 10)
+
+
+def test_quantized_gradients(device, copy):
+    def check(draw):
+        subject, arrays, options = calls.activation(draw)
+        buffers = checks.blank_results({n: a for n, a in arrays.items() if isinstance(a, np.ndarray)})
+        wanted = some_of(draw, buffers) or ("x",)
+        keywords = {"wrt": tuple(name for name in wanted if name != "y"), "return_output": "y" in wanted}
+        keywords |= calls.quantizing(draw, arrays["x"].shape) | options
+        note(subject.op, arrays, **keywords)
+        with both_backends(draw, device) as backends:
+            for backend in backends:
+                fp8.check_backward(backend, subject, arrays, **keywords)
+
+    search(check, 10)
+
+
+@pytest.mark.thorough
+def test_quantized_norms_and_permute(device, copy):
+    def check(draw):
+        case = calls.producer(draw)
+        keywords = calls.quantizing(draw, case.arrays["dy"].shape, may_transpose=False)
+        format, given, layout = keywords["format"], keywords.get("quant_scale"), buffer_layout(draw)
+        note(case.op, case.arrays, **keywords)
+        with both_backends(draw, device) as backends:
+            for backend in backends:
+                if case.op == PERMUTE:
+                    check_permute(backend, case.inputs, format, given, layout)
+                else:
+                    check_norm(backend, case, format, given, layout)
 
     search(check, 10)
 
@@ -178,9 +216,9 @@ def row_counts(draw, most):
 def test_an_activation_as_the_row_count_changes(device, copy):
     def check(draw):
         subject, whole, options = calls.activation(draw, ranks=(2, 2, 3), least_first=7, poison=False)
-        method, format = pick(draw, "backward", "forward", "quantize"), calls.formats(draw, whole["x"].ndim)
-        wrt = pick(draw, None, ("x",))
-        note(subject.op, whole, method=method, format=format, wrt=wrt, **options)
+        method, wrt = pick(draw, "backward", "forward", "quantize", "quantized backward"), pick(draw, None, ("x",))
+        formats = calls.quantizing(draw, (1, *whole["dy"].shape[1:]))  # FP4 cannot go down an odd number of rows
+        note(subject.op, whole, method=method, wrt=wrt, **formats, **options)
         with both_backends(draw, device) as (_, backend):
             for size in row_counts(draw, len(whole["x"])):
                 arrays = first_rows(whole, size)
@@ -188,8 +226,10 @@ def test_an_activation_as_the_row_count_changes(device, copy):
                     checks.check_forward(backend, subject, arrays, **options)
                 elif method == "backward":
                     checks.check_backward(backend, subject, arrays, wrt=wrt, **options)
+                elif method == "quantize":
+                    fp8.assert_dequantizes(backend, fp8.check(backend, subject, arrays, **formats, **options))
                 else:
-                    fp8.assert_dequantizes(backend, fp8.check(backend, subject, arrays, format, **options))
+                    fp8.check_backward(backend, subject, arrays, wrt=wrt, **formats, **options)
 
     search(check, 8)
 

@@ -18,12 +18,15 @@ from tests.support.backends import BACKENDS
 from tests.support.cases import BLEND, DTYPES
 
 WORDS = ["", "x", "y", "bias", "keep", "e4m3", "float32", "int8", "row", "tensor", "swizzled", "before_bias", "silu"]
+WORDS += ["packed", "down"]
 ODD_DTYPES = [*DTYPES, "?", "i1", "u1", "i4", "i8", "u8", "c8", ">f4", ">i4", "g"]
 NUMBERS = st.sampled_from([0, -1, 1, 2, 3, 2**31, 2**63, 10**400, 0.5, -0.0, 1e-320, 1e39, np.inf, np.nan, 1j, True])
 OBJECTS = st.sampled_from(
     [None, ..., b"x", {}, {"x"}, object(), len, float, np.float32, np.int64(2), np.float16(2), ca.silu, ca.swiglu]
 )
-RESULTS = st.sampled_from([ca.FP8(), ca.MXFP8(scale_layout="swizzled"), ca.Grads(), ca.Grads(x=1), ca.Quantized(1, 2)])
+FORMATS = [ca.FP8(), ca.MXFP8(scale_layout="swizzled"), ca.FP8(block=(128, 128)), ca.MXFP4(), ca.NVFP4("swizzled")]
+QUANTIZED = [ca.Quantized(1, 2), ca.Quantized(None, None, transposed=3), ca.Quantized(None, None, tensor_scale=0.5)]
+RESULTS = st.sampled_from([*FORMATS, *QUANTIZED, ca.Grads(), *(ca.Grads(x=x) for x in (1, *QUANTIZED))])
 ARRAYS = st.builds(np.ones, array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4), st.sampled_from(ODD_DTYPES))
 SCALARS = NUMBERS | st.sampled_from(WORDS) | OBJECTS
 JUNK = SCALARS | RESULTS | ARRAYS | st.lists(SCALARS | st.lists(NUMBERS, max_size=2), max_size=3) | st.tuples(SCALARS)
@@ -53,14 +56,18 @@ def routing_call(draw):
 
 def valid_call(draw):
     """A function and its keywords."""
-    family = pick(draw, calls.activation, calls.activation, calls.conv, calls.norm, calls.decay, calls.move)
+    family = pick(draw, *[calls.activation] * 2, calls.conv, calls.norm, calls.decay, calls.move, calls.producer)
+    if family is calls.producer:
+        case = family(draw)
+        formats = calls.quantizing(draw, case.arrays["dy"].shape, may_transpose=False)
+        return case.op.quantize, case.inputs | getattr(case, "keywords", {}) | formats
     if family is calls.move:
         return routing_call(draw)
     if family is calls.activation:
         subject, arrays, options = family(draw)
         op, method = subject.op, pick(draw, "__call__", "backward", "quantize")
-        if method == "quantize":
-            options["format"] = calls.formats(draw, arrays["x"].ndim)
+        if method == "quantize" or (method == "backward" and calls.sometimes(draw)):
+            options |= calls.quantizing(draw, arrays["dy"].shape)
     else:
         case = family(draw)
         op, arrays, options, method = case.op, case.arrays, case.keywords, pick(draw, "__call__", "backward")
@@ -103,8 +110,7 @@ def test_making_an_op_or_a_format(copy):
         (ca.situ_glu.with_options, ["gate_cap", "up_cap"]),
         (ca.xielu.with_options, ["alpha_p", "eps"]),
         (BLEND.op.with_options, ["t", "limit", "clamp_at"]),
-        (ca.FP8, keywords_of(ca.FP8)),
-        (ca.MXFP8, keywords_of(ca.MXFP8)),
+        *((format, keywords_of(format)) for format in (ca.FP8, ca.MXFP8, ca.MXFP4, ca.NVFP4)),
     ]
 
     def check(draw):

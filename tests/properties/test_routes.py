@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from tests.fp8.reference import data_shape
 from tests.properties import calls, routes
 from tests.properties.calls import pick, sometimes, stored
 from tests.properties.search import copies, search
@@ -57,14 +58,14 @@ def activation(draw):
     if method in ("forward", "quantize"):
         del arrays["dy"]
     if method == "quantize":
-        options["format"] = calls.formats(draw, x.ndim)
+        options["format"] = calls.formats(draw, dy.shape)
     if method == "autograd" and sometimes(draw, 3):
         options["save_input"] = "e4m3"
     if method != "autograd" and not sometimes(draw, 3):
         if method == "forward":
             arrays["out_y"] = buffer_for(draw, blank(dy.shape, x.dtype), x, arrays.get("up", x))
         elif method == "quantize":
-            arrays["out_data"] = stored(draw, np.full(dy.shape, 7, np.uint8))
+            arrays["out_data"] = stored(draw, np.full(data_shape(options["format"], dy.shape), 7, np.uint8))
         else:
             arrays |= {f"out_{n}": buffer_for(draw, arrays[n], arrays[n], dy) for n in ("x", "up") if n in arrays}
         options["padding"] = pick(draw, "zero", "keep")
@@ -108,6 +109,26 @@ def routing(draw):
     return case.op, method, {}, arrays
 
 
+def quantizer(draw):
+    if sometimes(draw, 3):
+        case = calls.producer(draw, poison=False)
+        op, method, arrays, options = case.op, "quantize", case.inputs, dict(getattr(case, "keywords", {}))
+        options |= calls.quantizing(draw, shape := case.arrays["dy"].shape, may_transpose=False)
+    else:
+        subject, arrays, options = calls.activation(draw, poison=False)
+        options |= {name: arrays.pop(name) for name in list(arrays) if not isinstance(arrays[name], np.ndarray)}
+        op, method = subject.op, pick(draw, "backward", "quantize")
+        options |= calls.quantizing(draw, shape := (arrays["x"] if method == "backward" else arrays.pop("dy")).shape)
+    if isinstance(options.get("quant_scale"), np.ndarray):
+        arrays["quant_scale"] = options.pop("quant_scale")
+    if sometimes(draw):
+        arrays["out_data"] = stored(draw, np.full(data_shape(options["format"], shape), 7, np.uint8))
+    if "transposed" in options and sometimes(draw):
+        swapped = data_shape(options["transposed"], (*shape[:-2], shape[-1], shape[-2]))
+        arrays["out_transposed"] = stored(draw, np.full(swapped, 7, np.uint8))
+    return op, method, options, arrays
+
+
 def spoil(draw, method, arrays):
     """One mistake that a user can make. Some of these calls are still right."""
     name = pick(draw, *(name for name in arrays if method != "autograd" or name not in ("x", "dy")), "x")
@@ -127,8 +148,8 @@ def without_sizes(outcome):
     return (outcome[0], re.sub(r"\(.*\)|\b[su]?\d+\b", "", outcome[1])) if isinstance(outcome, tuple) else outcome
 
 
-@pytest.mark.parametrize("family", [activation, deltanet, routing], ids=lambda family: family.__name__)
-@pytest.mark.thorough(unless={"device": ["emulated", "cuda"]})
+@pytest.mark.parametrize("family", [activation, deltanet, routing, quantizer], ids=lambda family: family.__name__)
+@pytest.mark.thorough(unless={"device": ["emulated", "cuda"], "family": [activation, deltanet, routing]})
 def test_every_route_gives_the_eager_outcome(device, copy, family, public_api):
     def check(draw):
         op, method, options, arrays = family(draw)

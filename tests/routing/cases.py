@@ -43,6 +43,9 @@ class Routed:
     def backward(self, dy, x, rows, choices, **others):
         return getattr(ca, self.name).backward(dy, x, ca.Routing(None, rows, choices), **others)
 
+    def quantize(self, x, rows, choices, **others):
+        return getattr(ca, self.name).quantize(x, ca.Routing(None, rows, choices), **others)
+
 
 @dataclasses.dataclass(frozen=True)
 class Route:
