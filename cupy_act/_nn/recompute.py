@@ -17,7 +17,7 @@ from .._frameworks.torch import internals
 from .._frameworks.torch.autograd import training_call
 from .._ops.op import Op
 from .products import is_transposed, linear, outer
-from .steps import is_traced, is_transformed
+from .steps import is_exporting, is_traced, is_transformed
 
 # The op's arrays under their names in a call. Then the product's: "down", and "down_bias" or "ends".
 Tensors = dict[str, Tensor]
@@ -41,7 +41,7 @@ def activate_and_project(op: Op, tensors: Tensors, *, recompute: bool, zero_y: b
     # Only the gradient of `down` needs the activation's output.
     if not (recompute and tensors["down"].requires_grad and torch.is_grad_enabled()) or is_transformed():
         return both(tensors)
-    if is_dynamo() and not torch.compiler.is_exporting():
+    if is_dynamo() and not is_exporting():
         return checkpoint(both, tensors, use_reentrant=False)
     if is_traced(tensors["x"]):
         return both(tensors)
