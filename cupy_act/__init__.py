@@ -43,7 +43,7 @@ from ._ops.formats import FP8, MXFP4, MXFP8, NVFP4
 from ._ops.op import Op
 from ._ops.quantized import Quantized
 from ._ops.routing import Routing, combine, permute, route
-from ._patch import _patched_forward, patch, unpatch
+from ._patch import patch, unpatch
 
 __version__ = "0.1.0"  # setup.cfg reads it
 
@@ -55,9 +55,11 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The public submodules load on first use."""
+        """The public submodules load on first use, and so does what the pickle of a patched model names."""
         if name in ("math", "nn", "compat"):
             return _importlib.import_module(f"{__name__}.{name}")
+        if place := {"_patched_forward": "forward", "_patched_train": "model"}.get(name):
+            return getattr(_importlib.import_module(f"{__name__}._patch.{place}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
@@ -114,7 +116,7 @@ __all__ = [
 
 # Pickles name a class by its module, and must outlive any move of the private ones.
 _layers = map(type, (causal_conv1d, combine, decay_gate, gated_rms_norm, l2_norm, permute, rms_norm))
-_functions = (define, get, route, patch, unpatch, _patched_forward)
+_functions = (define, get, route, patch, unpatch)
 for _public in (FP8, MXFP4, MXFP8, NVFP4, Grads, Op, Quantized, Routing, *_functions, *_layers):
     _public.__module__ = __name__
 

@@ -30,10 +30,3 @@ def unpatch(model: Any) -> None:
     from .model import unpatch_model
 
     unpatch_model(model)
-
-
-def _patched_forward(module: Any, kind: str) -> Any:
-    """What the pickle of a patched module calls, so its name and arguments are a stored format."""
-    from .forward import PatchedForward
-
-    return PatchedForward(module, kind)

@@ -106,7 +106,7 @@ class _Convolution:
         if key not in self._readings or (op := self._readings[key](None, (), {})) is STALE:
             source = Source()
             try:
-                found = self.read(source, *key)
+                found: Any = self.read(source, *key)
             except Exception:
                 found = STALE
             self._readings[key] = source.function([f"return [{source.constant(found)}]"])
@@ -115,7 +115,8 @@ class _Convolution:
 
     def read(self, source: Source, activation: Any, taps: int, lacks_bias: bool) -> Op | None:
         op = self._activation(source, activation, taps, lacks_bias)
-        with apart() as generator:
+
+        def probe(generator: torch.Generator) -> None:
             weight, bias = random(generator, 4, taps), None if lacks_bias else random(generator, 4)
             for length, kept in ((1, taps), (2, max(1, taps - 1)), (2 * taps + 1, taps + 2)):
                 x, state = random(generator, 2, 4, length), random(generator, 2, 4, kept)
@@ -124,6 +125,8 @@ class _Convolution:
                 theirs = self._plain(x, *([state] if self._has_state else []), weight, bias, activation)
                 if not agree(ours.mT, theirs.mT) or not (own_state is None or torch.equal(own_state, state)):
                     raise Unreadable(f"{self._plain.__name__} is not the causal convolution")
+
+        apart(probe)
         return op
 
     def _activation(self, source: Source, activation: Any, taps: int, lacks_bias: bool) -> Op | None:
@@ -157,7 +160,8 @@ def _convolution(original: Any, plain: Any) -> _Convolution | None:
 
 
 def _unless_theirs(original: Any, ours: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return (original if _is_theirs(kwargs) else ours)(*args, **kwargs)
+    """The `kernels` package replaces a function by giving its wrapper another `forward`."""
+    return (original if _is_theirs(kwargs) or "forward" in vars(original) else ours)(*args, **kwargs)
 
 
 def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:

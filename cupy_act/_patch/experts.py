@@ -5,6 +5,7 @@ module with tiny weights is also run beside `moe`, on inputs of many magnitudes,
 """
 
 import copy
+import functools
 import inspect
 from typing import Any
 
@@ -54,11 +55,11 @@ class _Bound(Activation):
 
 class _Experts:
     def __init__(self, op: Op, names: list[str], is_transposed: bool, half: int | None) -> None:
-        self._op, self._names, self._is_transposed, self._half = op, names, is_transposed, half
+        self._op, self.names, self._is_transposed, self._half = op, names, is_transposed, half
 
     def __call__(self, module: Any, parameters: dict[str, Tensor], x: Tensor, ids: Tensor, probs: Tensor) -> Any:
         weights = {}
-        for name in self._names:
+        for name in self.names:
             weight = getattr(module, name)
             if type(weight) not in PLAIN_TYPES or weight.dtype not in FLOATS:
                 return UNFUSED
@@ -111,7 +112,7 @@ def _gate(watcher: Watcher, spy: Any) -> tuple[Op, dict[str, Node], int | None]:
 
 def _tiny_copy(module: Module, width: int, generator: torch.Generator) -> Any:
     """Its vectors are random, and its matrices are left to the caller."""
-    tiny = object.__new__(parametrize.type_before_parametrizations(module))
+    tiny: Any = object.__new__(parametrize.type_before_parametrizations(module))
     Module.__init__(tiny)
     blank = set(vars(tiny)) - {"training"}
     for name, value in vars(module).items():
@@ -126,23 +127,21 @@ def _tiny_copy(module: Module, width: int, generator: torch.Generator) -> Any:
     return tiny
 
 
-def _probe(module: Any, source: Source, experts: _Experts, parameters: dict[str, Node], width: int) -> None:
-    with apart() as generator:
-        tiny, count, hidden = _tiny_copy(module, width, generator), module.num_experts, _PROBE_WIDTH
-        for name in experts._names:
-            sizes = (hidden, width) if name.startswith("down") else (width * (1 + module.has_gate), hidden)
-            sizes = sizes[:1] if name.endswith("_bias") else sizes[::-1] if module.is_transposed else sizes  # type: ignore[assignment]
-            vars(tiny)[name] = random(generator, count, *sizes)
-        if module.config._experts_implementation in _SHARED:  # `grouped_mm` would loop over all the experts
-            tiny.config = copy.copy(module.config)
-            tiny.config._experts_implementation_internal = "batched_mm"
-        x = of_many_magnitudes(hidden, generator)
-        ids = torch.stack([torch.arange(len(x)) % 2, torch.full((len(x),), count - 1)], 1).clamp(max=count - 1)
-        probs = random(generator, *ids.shape).sigmoid()
-        values = ", ".join(f"{name!r}: {node.variable}" for name, node in parameters.items())
-        tensors = source.function([f"return {{{values}}}"], is_guarded=False)(tiny, (), {})
-        if not agree(experts(tiny, tensors, x, ids, probs), type(tiny).forward(tiny, x, ids, probs)):
-            raise Unreadable("its forward computes something other than its gate between two projections")
+def _probe(module: Any, experts: _Experts, parameters_of: Any, width: int, generator: torch.Generator) -> None:
+    tiny, count, hidden = _tiny_copy(module, width, generator), module.num_experts, _PROBE_WIDTH
+    for name in experts.names:
+        sizes = [hidden, width] if name.startswith("down") else [width * (1 + module.has_gate), hidden]
+        sizes = sizes[:1] if name.endswith("_bias") else sizes[::-1] if module.is_transposed else sizes
+        vars(tiny)[name] = random(generator, count, *sizes)
+    if module.config._experts_implementation in _SHARED:  # `grouped_mm` would loop over all the experts
+        tiny.config = copy.copy(module.config)
+        tiny.config._experts_implementation_internal = "batched_mm"
+    x = of_many_magnitudes(hidden, generator)
+    ids = torch.stack([torch.arange(len(x)) % 2, torch.full((len(x),), count - 1)], 1).clamp(max=count - 1)
+    probs = random(generator, *ids.shape).sigmoid()
+    ours = experts(tiny, parameters_of(tiny, (), {}), x, ids, probs)
+    if not agree(ours, type(tiny).forward(tiny, x, ids, probs)):
+        raise Unreadable("its forward computes something other than its gate between two projections")
 
 
 def _by_position(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -173,9 +172,10 @@ def read(source: Source, module: Any, call: Call) -> tuple[list[str], str]:
         raise Unreadable("its weights are quantised")
     op, parameters, half = _gate(watcher, spy)
     experts = _Experts(op, names, spy.is_transposed, half)
-    _probe(module, source, experts, parameters, half or _PROBE_WIDTH)
-
     values = ", ".join(f"{name!r}: {node.variable}" for name, node in parameters.items())
+    parameters_of = source.function([f"return {{{values}}}"], is_guarded=False)
+    apart(functools.partial(_probe, module, experts, parameters_of, half or _PROBE_WIDTH))
+
     arguments = tuple(inspect.signature(forward).parameters)[1:]
     steps = [
         f"if kwargs: args = {source.constant(_by_position)}({source.constant(arguments)}, args, kwargs)",

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import Module
 
 from .._frameworks.constants import is_dynamo
 from .._nn.steps import is_exporting
-from . import _patched_forward, conv, experts, mlp, norm
+from . import conv, experts, mlp, norm
 from .calls import Call
 from .source import STALE, UNFUSED, Reading, Source, Unreadable
 
@@ -21,12 +22,15 @@ REPLICATE = "_replicate_for_data_parallel"
 _READERS = {"mlp": mlp.read, "experts": experts.read, "norm": norm.read, "conv": conv.read}
 _MOST_READINGS = 16  # an attribute that changes at every step would otherwise compile a kernel for each value
 
-_is_compiling, _is_jit_tracing = torch.compiler.is_compiling, torch.jit.is_tracing  # type: ignore[attr-defined]
+_is_compiling = torch.compiler.is_compiling
+_is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def read(module: Module, kind: str, call: Call) -> Reading:
     """A failed reading has guards too, so that it is not repeated until something changes."""
     source = Source()
+    if kind != "experts":  # Dynamo compiles a reading by itself where it has given up on the caller
+        source.decline_if(f"{source.constant(is_dynamo)}()")
     try:
         steps, text = _READERS[kind](source, module, call)
         return Reading(source.function(steps), text, True)
@@ -80,6 +84,11 @@ class PatchedForward:
         return replica
 
     @property
+    def __code__(self) -> Any:
+        """`torch.export` reads it."""
+        return type(self.module).forward.__code__
+
+    @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
@@ -94,3 +103,11 @@ class PatchedForward:
         memo[id(self)] = twin = PatchedForward(self.module, self.kind, self.readings)
         twin.module, twin.is_active = copy.deepcopy(self.module, memo), self.is_active
         return twin
+
+
+def _patched_forward(module: Module, kind: str) -> PatchedForward:
+    return PatchedForward(module, kind)
+
+
+# Pickles hold its name and arguments, and must outlive any move of this module.
+_patched_forward.__module__ = __name__.partition(".")[0]

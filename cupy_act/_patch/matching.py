@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._core.catalogue import CATALOGUE, UNARY_OPS
-from .._core.expressions import UP, Graph, X
-from .._core.expressions.graph import MAX_OPERATIONS
+from .._core.expressions.graph import MAX_OPERATIONS, UP, Graph, X
 from .._core.expressions.parsing import parse
 from .._core.functions import function_of
 from .._ops.builtin import get
@@ -28,7 +27,7 @@ def constants(graph: Graph, *kinds: str) -> list[float]:
     return sorted({value for each in operands if (value := graph.value(each)) is not None})
 
 
-def functions(graph: Graph) -> Iterator[tuple[str, dict[str, float]]]:
+def functions(graph: Graph) -> Iterator[tuple[str, dict[str, Any]]]:
     """The built-in functions, with each value that the graph suggests for their parameter."""
     for name, parameters in _FUNCTIONS.items():
         yield name, {key: value or 0.0 for key, value in parameters.items()}

@@ -1,5 +1,6 @@
 """Goes through a model: reads every module first, and only then changes any."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from . import conv, experts
 from .calls import Call, likely_calls
 from .forward import MARK, REPLICATE, PatchedForward, read
 from .nodes import projects
-from .places import Place, place_of
+from .places import Place, places_of
 from .report import Report
 from .source import Reading
 
@@ -56,20 +57,46 @@ def patch_model(model: Module, kinds: Iterable[Any]) -> Report:
         kind, is_reported = _kind_of(module)
         if kind is None or kind not in kinds:
             continue
-        is_patched, place = MARK in vars(module), place_of(module)
-        if place is None and not is_patched:
+        is_patched, places = MARK in vars(module), places_of(module)
+        if not (places or is_patched):
             reason = "its forward has been replaced"
         elif (reading := _first_reading(module, kind)).is_fused:
             report.fused[name] = reading.text
-            if place is not None and not is_patched:
-                changes.append((place, PatchedForward(module, kind, (reading,))))
+            if not is_patched:
+                forward = PatchedForward(module, kind, (reading,))
+                changes += [(place, forward) for place in places]
             continue
         else:
             reason = reading.text
         if is_reported:
             report.skipped[name] = reason
+    kernelized = [each for each in model.modules() if changes and _uses_hub_kernels(each)]
     _install(changes)
+    _reinstate(model)
+    for module in kernelized:
+        vars(module).setdefault("train", functools.partial(_patched_train, module))
     return report
+
+
+def _uses_hub_kernels(module: Module) -> bool:
+    """Such a model of Hugging Face resets the `forward` of its modules in each `train` and `eval`."""
+    return hasattr(type(module), "use_kernels") and bool(module.use_kernels)
+
+
+def _reinstate(model: Module) -> None:
+    """Wherever a patched module has been given its own `forward` back by someone else."""
+    for module in model.modules():
+        for place in places_of(module) if MARK in vars(module) else ():
+            place.set(vars(module)[MARK])
+
+
+def _patched_train(model: Module, /, *args: Any, **kwargs: Any) -> Module:
+    result = type(model).train(model, *args, **kwargs)
+    _reinstate(model)
+    return result
+
+
+_patched_train.__module__ = __name__.partition(".")[0]  # as for `_patched_forward`
 
 
 def _unmark(attributes: dict[str, Any]) -> Any:
@@ -83,19 +110,22 @@ def _install(changes: list[tuple[Place, PatchedForward]]) -> None:
     try:
         for place, forward in changes:
             place.set(forward)
-            vars(place.module).update({MARK: forward, REPLICATE: forward.replica})
+            vars(forward.module).update({MARK: forward, REPLICATE: forward.replica})
     except BaseException:
-        for (place, _), previous in zip(changes, before, strict=True):
-            if isinstance(place.get(), PatchedForward):
+        for (place, forward), previous in zip(changes, before, strict=True):
+            if place.get() is forward:
                 place.set(previous)
-            _unmark(vars(place.module))
+            _unmark(vars(forward.module))
         raise
 
 
 def unpatch_model(model: Module) -> None:
     _require_module("unpatch", model)
     for module in model.modules():
+        if getattr(vars(module).get("train"), "func", None) is _patched_train:
+            del vars(module)["train"]
         if (forward := _unmark(vars(module))) is not None:
             forward.is_active = False  # a wrapper may hold it where it cannot be found
-            if (place := place_of(module)) is not None and place.get() is forward:
-                place.restore()
+            for place in places_of(module):
+                if place.get() is forward:
+                    place.restore(module)

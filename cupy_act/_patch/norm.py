@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._core.expressions import UP, Graph, X
+from .._core.expressions.graph import UP, Graph, X
 from .._core.expressions.parsing import parse
 from .._frameworks import run
 from .._frameworks.torch.routes import PLAIN_TYPES

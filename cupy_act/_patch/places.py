@@ -1,6 +1,7 @@
 """Where a module's own `forward` is held, so that ours can take its place beneath any wrapper.
 
-Accelerate keeps it in `_old_forward`, and Hugging Face's tensor and expert parallelism in a closure.
+Accelerate keeps it in `_old_forward`. Hugging Face's tensor and expert parallelism keep it in a closure, or in
+attributes of objects that a closure calls.
 """
 
 import functools
@@ -11,33 +12,30 @@ from typing import Any
 from torch.nn import Module
 
 from .forward import PatchedForward
+from .rebinding import contents
 
 
 class Place:
-    """An entry of the module's `__dict__`, or a closure's cell."""
+    """An attribute of an object, or with no name a closure's cell."""
 
-    def __init__(self, module: Module, holder: str | types.CellType) -> None:
-        self.module, self._holder = module, holder
+    def __init__(self, holder: Any, name: str | None = None) -> None:
+        self._holder, self._name = holder, name
 
     def get(self) -> Any:
         """None where the module has no `forward` but its class's."""
-        if isinstance(self._holder, str):
-            return vars(self.module).get(self._holder)
-        try:
-            return self._holder.cell_contents
-        except ValueError:  # the cell is empty
-            return None
+        return contents(self._holder) if self._name is None else vars(self._holder).get(self._name)
 
     def set(self, forward: Any) -> None:
-        if not isinstance(self._holder, str):
+        if self._name is None:
             self._holder.cell_contents = forward
         elif forward is None:
-            vars(self.module).pop(self._holder, None)
+            vars(self._holder).pop(self._name, None)
         else:
-            vars(self.module)[self._holder] = forward
+            vars(self._holder)[self._name] = forward
 
-    def restore(self) -> None:
-        self.set(None if self._holder == "forward" else types.MethodType(type(self.module).forward, self.module))
+    def restore(self, module: Module) -> None:
+        is_outermost = self._holder is module and self._name == "forward"
+        self.set(None if is_outermost else types.MethodType(type(module).forward, module))
 
 
 def _is_own(module: Module, forward: Any) -> bool:
@@ -46,20 +44,27 @@ def _is_own(module: Module, forward: Any) -> bool:
     return inspect.ismethod(forward) and forward.__self__ is module and forward.__func__ is type(module).forward
 
 
-def place_of(module: Module) -> Place | None:
-    """None if the `forward` has been replaced, and not just wrapped."""
+def _inside(module: Module, wrapper: Any) -> list[Place]:
+    if inspect.isfunction(wrapper):
+        return [Place(cell) for cell in wrapper.__closure__ or ()]
+    if isinstance(wrapper, functools.partial):
+        return [Place(module, "_old_forward")]
+    if callable(wrapper) and not isinstance(wrapper, Module | type) and not inspect.isroutine(wrapper):
+        return [Place(wrapper, name) for name in getattr(wrapper, "__dict__", ())]
+    return []
+
+
+def places_of(module: Module) -> list[Place]:
+    """Empty if the `forward` has been replaced, and not just wrapped."""
+    pending, found, seen = [Place(module, "forward")], [], set[int]()
     if "forward" not in vars(module):
-        return Place(module, "forward")
-    pending, seen = [Place(module, "forward")], set[int]()
+        return pending
     while pending:
         place = pending.pop()
         forward = place.get()
         if _is_own(module, forward):
-            return place
-        if id(forward) not in seen:
+            found.append(place)
+        elif id(forward) not in seen:
             seen.add(id(forward))
-            if inspect.isfunction(forward):
-                pending += [Place(module, cell) for cell in forward.__closure__ or ()]
-            elif isinstance(forward, functools.partial):
-                pending.append(Place(module, "_old_forward"))
-    return None
+            pending += _inside(module, forward)
+    return found

@@ -1,7 +1,7 @@
 """Runs a module's own code beside ours on tiny tensors, for the parts that a trace cannot show."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -10,11 +10,18 @@ from torch import Tensor
 _TOLERANCE = 1e-4  # of a row's largest value, in float32
 
 
-@contextlib.contextmanager
-def apart() -> Iterator[torch.Generator]:
-    """On the CPU in float32, whatever the caller has set, and without drawing the caller's random numbers."""
-    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
-        yield torch.Generator().manual_seed(0)
+def apart(probe: Callable[[torch.Generator], None]) -> None:
+    """Runs it in a thread of its own, which has none of the caller's modes: autocast, fake tensors, a checkpoint's log.
+
+    It gets a generator, so that the caller's random numbers stay as they are.
+    """
+
+    def run() -> None:
+        with torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            probe(torch.Generator().manual_seed(0))
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run).result()
 
 
 def random(generator: torch.Generator, *shape: int) -> Tensor:

@@ -19,7 +19,7 @@ class _Overlay(dict[str, Any]):
         return self._real[name]
 
 
-def _contents(cell: types.CellType) -> Any:
+def contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # it is empty
@@ -29,7 +29,7 @@ def _contents(cell: types.CellType) -> Any:
 def function_of(thing: Any) -> Any:
     """The function itself, or the one that the `kernels` package has wrapped in a module. Otherwise None."""
     if isinstance(thing, Module):
-        inner = [each for each in map(_contents, type(thing).forward.__closure__ or ()) if inspect.isfunction(each)]
+        inner = [each for each in map(contents, type(thing).forward.__closure__ or ()) if inspect.isfunction(each)]
         return inner[0] if len(inner) == 1 else None
     return thing if inspect.isfunction(thing) else None
 
@@ -38,7 +38,7 @@ def with_globals(function: Any, substitute: Callable[[dict[str, Any], str], Any]
     """None if `substitute` has nothing for any global of the function. Its decorators stay around the copy."""
     code, names, cells = function.__code__, function.__globals__, function.__closure__
     if (wrapped := getattr(function, "__wrapped__", None)) is not None:
-        holds = [_contents(cell) is wrapped for cell in cells or ()]
+        holds = [contents(cell) is wrapped for cell in cells or ()]
         if not any(holds) or not inspect.isfunction(wrapped) or (inner := with_globals(wrapped, substitute)) is None:
             return None
         cells = tuple(types.CellType(inner) if is_inner else cell for cell, is_inner in zip(cells, holds, strict=True))

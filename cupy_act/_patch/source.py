@@ -81,6 +81,9 @@ class Source:
     def require(self, condition: str) -> None:
         self._guards[f"if not ({condition}): return STALE"] = None
 
+    def decline_if(self, condition: str) -> None:
+        self._guards[f"if {condition}: return UNFUSED"] = None
+
     def require_same(self, path: str, value: Any) -> None:
         self.require(f"{path} is {self.constant(value)}")
 

@@ -165,7 +165,7 @@ class Watcher:
         if is_method or (isinstance(member, property) and isinstance(real, Module)):
             source.require_same(f"type({path}).{name}", member)
             source.require(f"{name!r} not in {path}.__dict__")
-            function: Any = member if is_method else member.fget  # type: ignore[union-attr]
+            function: Any = member if is_method else member.fget
             method = functools.partial(self.run, function, self.watch(real, path))
             return method if is_method else method()
         if (value := getattr(real, name, _MISSING)) is _MISSING:
