@@ -97,6 +97,8 @@ SIGNATURES = {
     "Op.plot": "self, low=-5.0, high=5.0, *, ax=None",
     "Op.cuda_source": "self",
     "get": "name",
+    "patch": "model, *, only=('mlp', 'experts', 'norm', 'conv')",
+    "unpatch": "model",
     "define": "name, function, /, **parameters",
     "FP8": "dtype='e4m3', block=128, pow2=False, amax_floor=1e-10, scale_layout='row_major'",
     "MXFP8": "dtype='e4m3', scale_layout='row_major'",
@@ -127,8 +129,9 @@ SIGNATURES = {
     "nn.GroupedMLP.forward": "self, x, group_sizes, probs=None",
 }
 FORMATS = ["FP8", "MXFP8", "MXFP4", "NVFP4"]
+PATCHING = ["patch", "unpatch"]
 NAMES = {
-    "": [*UNARY, *GATED, *LAYERS, *ROUTING, *FORMATS, "Grads", "Op", "Quantized", "define", "get"],
+    "": [*UNARY, *GATED, *LAYERS, *ROUTING, *FORMATS, "Grads", "Op", "Quantized", "define", "get", *PATCHING],
     ".math": list(MATH),
     ".nn": ["Activation", "GroupedMLP", "MLP", "MoE", "grouped_mlp", "mlp", "moe"],
     ".compat": ["causal_conv1d", "megatron", "primus", "transformer_engine"],
@@ -225,3 +228,9 @@ def test_pickles_name_no_private_module():
     things += [ca.nn.MLP(16, 16, fp8=ca.FP8())]
     for thing in things:
         assert b"cupy_act._" not in pickle.dumps(thing), thing
+
+
+def test_what_patch_gives_and_leaves():
+    model = torch.nn.RMSNorm(4)
+    assert public(ca.patch(model)) == {"fused", "skipped"}
+    assert b"cupy_act._" not in pickle.dumps(model)

@@ -128,6 +128,18 @@ def test_pickled_layers_and_routing():
     assert torch.equal(combine(x, routing), x.flip(0))
 
 
+def test_pickled_patched_model():
+    """An MLP and a norm, with the `train` of a model that has Hugging Face's kernels."""
+    model, x = torch.load(STORED / "patched.pt", weights_only=False).train(), ramp(3, 4)
+    (first, _, second), norm = model
+    expected = F.rms_norm(second(F.gelu(first(x))), (4,), norm.weight, 0.5)
+    with Recorder() as recorder:
+        torch.testing.assert_close(model(x), expected)
+    assert len(recorder.calls) == 2
+    ca.unpatch(model)
+    assert b"cupy_act" not in pickle.dumps(model)
+
+
 def every_call():
     """Each kind of call, with each of its fields set somewhere."""
     x, row, probs, sizes = ramp(2, 4, 64).float(), ramp(64).float(), ramp(2, 4).float(), torch.tensor([3, 4])

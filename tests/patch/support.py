@@ -50,7 +50,8 @@ def results(model, generates=True):
         found["logits"] = model.eval()(ids, use_cache=False).logits
     torch.manual_seed(0)  # for dropout
     model.zero_grad()
-    found["training"] = logits = model.train()(ids, use_cache=False).logits
+    with mock.patch("torch.seed", lambda: 0):  # Reformer draws a new seed for each dropout
+        found["training"] = logits = model.train()(ids, use_cache=False).logits
     torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), ids[:, 1:].flatten()).backward()
     found |= {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     model.eval()
@@ -63,6 +64,20 @@ def results(model, generates=True):
             )
             found["generated"] = torch.stack(steps.logits)
     return {name: tensor.detach() for name, tensor in found.items()}
+
+
+def loss_of(model, ids):
+    return model(ids, labels=ids, use_cache=False).loss
+
+
+def trained(model, loss_of=loss_of):
+    model.train().zero_grad()
+    torch.manual_seed(0)  # for dropout
+    loss = loss_of(model, tokens(model.device))
+    loss.backward()
+    return {"loss": loss.detach()} | {
+        name: each.grad for name, each in model.named_parameters() if each.grad is not None
+    }
 
 
 def differences(got, expected, tolerance):

@@ -18,10 +18,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import cupy_act as ca
 from tests.patch.support import differences, fused_calls, results
-from tests.patch.tiny import tiny_model, tokens
+from tests.patch.tiny import TOLERANCE, tiny_model, tokens
 
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-TOLERANCE = 2e-4  # of a tensor's largest value, in float32
 LEAST_FUSED = 0.9
 PARTS = {
     "mlp": "A gated MLP",
@@ -61,8 +60,9 @@ def parts_of(model):
     def has_conv(module):
         return any(isinstance(child, torch.nn.Conv1d) and child.groups > 1 for child in module.children())
 
+    mlps = named("mlp", "feedforward", "ffn", "gatedact", "glu")
     return {
-        "mlp": named("mlp", "feedforward", "ffn", "gatedact", "glu") & products.found,
+        "mlp": {name for name in mlps & products.found if list(modules[name].parameters())},
         "experts": {name for name, module in modules.items() if hasattr(module, "_apply_gate")},
         "norm": named("rmsnorm"),
         "conv": {name for name, module in modules.items() if has_conv(module)},
@@ -71,6 +71,7 @@ def parts_of(model):
 
 @dataclasses.dataclass
 class Outcome:
+    report: object
     differences: dict
     generates: bool
     left: dict  # for each kind of part that the model has, the modules that were not fused, with the reason
@@ -89,7 +90,7 @@ def check(model):
         for part, names in parts.items()
         if names
     }
-    return Outcome(differences(got, expected, TOLERANCE), "generated" in expected, left)
+    return Outcome(report, differences(got, expected, TOLERANCE), "generated" in expected, left)
 
 
 def table(outcomes, tried):
@@ -112,8 +113,6 @@ def table(outcomes, tried):
 
 
 def main(kinds):
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    warnings.simplefilter("ignore")
     outcomes = []
     for kind in kinds:
         try:
@@ -135,4 +134,6 @@ def main(kinds):
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    warnings.simplefilter("ignore")
     sys.exit(main(sys.argv[1:] or KINDS))

@@ -92,8 +92,8 @@ class Learning(nn.Module):
         return torch.tanh(self.slope * h[:, half:]) * h[:, :half]
 
 
-def test_a_gate_with_a_parameter():
-    assert_same(*twins(experts("batched_mm", Learning))[:2], *routed())
+def test_a_gate_with_a_parameter(device):
+    assert_same(*twins(experts("batched_mm", Learning).to(device))[:2], *routed(device))
 
 
 def test_other_kernels_are_left():
@@ -136,10 +136,11 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("keywords", "is_fused"), CALLS, ids=lambda each: str(each)[:24])
-def test_what_the_models_convolution_honours(keywords, is_fused):
-    patched, plain, report = twins(Mixer())
+def test_what_the_models_convolution_honours(keywords, is_fused, device):
+    patched, plain, report = twins(Mixer().to(device))
     assert report.fused == {"": "causal_conv1d"}
-    assert_same(patched, plain, torch.randn(2, 6, 7), is_fused=is_fused, **keywords)
+    keywords = {name: each.to(device) if isinstance(each, torch.Tensor) else each for name, each in keywords.items()}
+    assert_same(patched, plain, torch.randn(2, 6, 7, device=device), is_fused=is_fused, **keywords)
 
 
 @pytest.mark.parametrize("function", [look_ahead, clamp_first])

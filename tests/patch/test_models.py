@@ -1,7 +1,6 @@
 """Whole models of Hugging Face: trained, generating with either cache, and compiled."""
 
 import copy
-import functools
 import time
 
 import pytest
@@ -10,19 +9,16 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 import cupy_act as ca
-from tests.patch.support import differences, fused_calls, twins
-from tests.patch.tiny import tiny_model, tokens
+from tests.patch.support import differences, fused_calls, loss_of, trained, twins
+from tests.patch.tiny import TOLERANCE, shared_model, tokens, without_optional_kernels
 
 FAMILIES = ["llama", "qwen3_moe", "gpt_oss", "mamba2", "qwen3_next"]
 WITH_EXPERTS = ["qwen3_moe", "gpt_oss", "qwen3_next"]
-TOLERANCE = 2e-4
 PROMPT = 5
-
-_built = functools.cache(tiny_model)
 
 
 def pair(kind, device, **changes):
-    return twins(copy.deepcopy(_built(kind, **changes)).to(device))
+    return twins(shared_model(kind, **changes).to(device))
 
 
 def cache_for(model, is_static):
@@ -43,19 +39,6 @@ def decoded(model, is_static, step=next_logits):
     return {"logits": torch.stack(logits)}
 
 
-def loss_of(model, ids):
-    return model(ids, labels=ids, use_cache=False).loss
-
-
-def trained(model, loss_of=loss_of):
-    model.train().zero_grad()
-    loss = loss_of(model, tokens(model.device))
-    loss.backward()
-    return {"loss": loss.detach()} | {
-        name: each.grad for name, each in model.named_parameters() if each.grad is not None
-    }
-
-
 @pytest.mark.parametrize("is_static", [False, True], ids=["dynamic", "static"])
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_decoding(kind, is_static, device):
@@ -66,10 +49,28 @@ def test_decoding(kind, is_static, device):
     assert set(calls) == set(report.fused) and all(map(all, calls.values()))
 
 
+def error_of(got, exact):
+    """Of all the tensors as one vector."""
+    ours, theirs = (torch.cat([tensors[name].double().flatten() for name in exact]) for tensors in (got, exact))
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_bfloat16_is_as_accurate_as_the_stock_models(kind, device):
+    """Each token takes all the experts, so that no rounding changes its choice."""
+    changes = {"num_experts_per_tok": 4} if kind in WITH_EXPERTS else {}
+    patched, plain, _ = twins(shared_model(kind, layers=2, **changes).to(device, torch.bfloat16))
+    exact = copy.deepcopy(plain).float()
+    for run in (trained, lambda model: decoded(model.eval(), is_static=False)):
+        expected = run(exact)
+        assert error_of(run(patched), expected) < 2 * error_of(run(plain), expected) < 0.5
+
+
 @pytest.fixture
-def compiler():
+def compiler(kind):
     torch.compiler.reset()
-    yield CompileCounterWithBackend("aot_eager")
+    # In PyTorch 2.11, "aot_eager" fails on the backward of the stock Qwen3-Next.
+    yield CompileCounterWithBackend("eager" if kind == "qwen3_next" else "aot_eager")
     torch.compiler.reset()
 
 
@@ -100,7 +101,7 @@ def test_compiled_decoding(kind, compiler, device):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_sixty_layers_without_memory(kind):
-    with torch.device("meta"):
+    with torch.device("meta"), without_optional_kernels():
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, num_hidden_layers=60), dtype=torch.bfloat16)
     start = time.process_time()
     report = ca.patch(model)

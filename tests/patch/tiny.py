@@ -1,12 +1,16 @@
 """A tiny model of any type that Hugging Face has, with its constants and vectors off their defaults."""
 
+import contextlib
 import copy
+import functools
 import re
+import sys
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-VOCABULARY, LAYERS, MOST_PARAMETERS = 96, 4, 4_000_000
+VOCABULARY, LAYERS, MOST_PARAMETERS = 96, 4, 8_000_000
+TOLERANCE = 2e-4  # of a tensor's largest value, in float32
 
 # A pattern for the names of a config's fields, and the value that they get. The first match counts.
 SIZES = {
@@ -42,13 +46,24 @@ CONSTANTS = {
     r"default_language": "en_XX",
     r"axial_pos_embds": False,
 }
+# What no pattern gives. Without a layer of attention, a hybrid model cannot generate.
+SPECIAL = {
+    "bamba": {"attn_layer_indices": [1]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    **{kind: {"layer_types": ["conv", "full_attention"] * 2} for kind in ("lfm2", "lfm2_moe")},
+    "cpmant": {"dim_head": 16, "dim_ff": 48},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+}
 # Tried in turn, since no one set of sizes suits every model. None keeps a field's default.
 VARIANTS = [
     {},
     {"head_dim": 8, "num_heads": 8},
     {"num_experts_per_tok": 1},
     {"num_local_experts": 8, "num_experts": 8, "n_group": 2},
-    {"layer_types": ["conv", "full_attention"] * 2},
     {"head_dim": 32, "v_head_dim": 32, "swa_head_dim": 32, "num_attention_heads": 4, "num_shared_experts": 1},
     {"max_position_embeddings": None, "n_positions": None, "sliding_window": None},
     {"num_hidden_layers": None, "num_layers": None},
@@ -103,12 +118,27 @@ def tokens(device="cpu"):
     return torch.randint(1, VOCABULARY - 1, (2, 11), generator=torch.Generator().manual_seed(0)).to(device)
 
 
+@contextlib.contextmanager
+def without_optional_kernels():
+    """A model's code binds them when it is imported, and some releases then call them on the CPU too."""
+    before = {name: sys.modules.get(name) for name in ("fla", "causal_conv1d", "mamba_ssm")}
+    sys.modules.update(dict.fromkeys(before))
+    try:
+        yield
+    finally:
+        for name, module in before.items():
+            del sys.modules[name]
+            sys.modules.update({name: module} if module else {})
+
+
+@without_optional_kernels()
 def tiny_model(kind, layers=LAYERS, **changes):
     """Raises the first variant's error if none can be built and run."""
     errors = []
     for variant in VARIANTS:
         try:
-            config = AutoConfig.for_model(kind, **{**_shrunk(AutoConfig.for_model(kind), variant, layers), **changes})
+            sizes = _shrunk(AutoConfig.for_model(kind), variant, layers)
+            config = AutoConfig.for_model(kind, **{**sizes, **SPECIAL.get(kind, {}), **changes})
             with torch.device("meta"):
                 count = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
             if count > MOST_PARAMETERS:
@@ -123,3 +153,14 @@ def tiny_model(kind, layers=LAYERS, **changes):
         except Exception as error:
             errors.append(error)
     raise errors[0]
+
+
+_kept = functools.cache(tiny_model)
+
+
+def shared_model(kind, **changes):
+    """A copy of one that is built once. Its experts take the way that is the same in every release."""
+    model = copy.deepcopy(_kept(kind, **changes))
+    if any(hasattr(module, "_apply_gate") for module in model.modules()):
+        model.set_experts_implementation("grouped_mm")
+    return model
