@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 import cupy_act as ca
+from cupy_act._core.plan import Target
+from tests.emulator import emulating
 from tests.fp8 import checks, reference
 from tests.fp8.cases import groups, on_calls
 from tests.fp8.checks import BLOCKS, FORMATS, NVFP4, SQUARE, TENSOR, check, on_pairs, parts, poisoned, uneven, usual
 from tests.routing.cases import random_ids
+from tests.support.backends import Emulated
 from tests.support.cases import BF16, F32, SILU, SWIGLU, describe, inputs
 from tests.support.compare import assert_same_bits
 
@@ -146,3 +149,20 @@ def test_aligned_routing_keeps_each_expert_s_blocks_to_itself(backend, format):
 def test_nothing_is_transposed_unless_asked_for():
     q = ca.identity.quantize(uneven((2, 16)), format=NVFP4)
     assert (q.transposed, ca.identity.quantize(uneven((2, 16)), format=TENSOR).tensor_scale) == (None, None)
+
+
+def test_the_rows_of_a_transposed_copy_may_need_wider_numbers_than_x_s():
+    """x has 6 rows of 40, and the copy has 120 rows."""
+    with emulating(Target(narrow_index_limit=100)) as gpu:
+        check(Emulated(), SILU, inputs(SILU, (3, 2, 40), BF16), BLOCKS, transposed=BLOCKS)
+    (kernel,) = gpu.functions
+    assert "Index = i64" in kernel.members
+
+
+def test_a_parameter_named_transposed_shadows_the_keyword():
+    op, x = ca.define("times", lambda x, transposed: transposed * x, transposed=2), np.ones((2, 16), F32)
+    q = op.quantize(x, format=checks.MX, transposed=3)
+    assert (set(q.dequantize().flat), q.transposed) == ({3}, None)
+    assert set(op.backward(x, x, transposed=3).x.flat) == {3}
+    grads = op.backward(x, x, format=checks.MX, transposed=np.full(16, 5, F32))
+    assert (set(grads.x.dequantize().flat), set(grads.parameters["transposed"])) == ({5}, {2})

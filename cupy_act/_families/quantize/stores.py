@@ -133,6 +133,8 @@ class Stores:
             one_value(views.get("quant_scale")) if quant_scale is None else fields.constant(quant_scale, "float32")
         )
         self.all = [Store(copy, self) for copy in copies]
+        if any(store.copy.is_transposed and store.rows >= target.narrow_index_limit for store in self.all):
+            self.target = target._replace(narrow_index_limit=0)  # it has a row for each column of each matrix of x
         own = {copy.prefix + name for copy in copies for name in copy.format.array_names} | {"quant_scale"}
         self.plain_views = {name: view for name, view in views.items() if name not in own}
 
