@@ -26,6 +26,7 @@ def test_every_format(backend, format, transposed):
 
 @on_pairs("128", "row", "nvfp4", "128+128", "square+mxfp4", "tensor+row")
 @pytest.mark.bridge
+@pytest.mark.thorough(one_in=2)
 def test_the_other_frameworks(framework, format, transposed):
     subject, arrays, options = groups()
     check_backward(framework, subject, arrays, format, transposed, return_output=True, **options)

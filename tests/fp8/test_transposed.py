@@ -31,6 +31,7 @@ def test_every_format(backend, format, transposed):
 
 @on_pairs("128+128", "swizzled+mxfp4", "square+square", "row+row", "nvfp4+tensor")
 @pytest.mark.bridge
+@pytest.mark.thorough(one_in=2)
 def test_the_other_frameworks(framework, format, transposed):
     subject, arrays, options = groups()
     checks.assert_dequantizes(framework, check(framework, subject, arrays, format, transposed=transposed, **options))

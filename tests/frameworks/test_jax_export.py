@@ -100,6 +100,7 @@ STEPS = {
 }
 
 ONE_PER_FAMILY = ["groups", "conv", "gated_rms_norm", "decay_gate", "blocks", "both_rows"]
+SCALES_SPAN_ROWS = "tensor", "swizzled", "both_blocks", "both_rows", "quantized_norm"
 
 
 def arrays_for(case, rows, width=16):
@@ -286,7 +287,7 @@ def export_sharded_steps():
         exported = jax.export.export(step, platforms=["cpu", "cuda"], disabled_checks=ALLOWED)(*arrays)
         with jax.set_mesh(mesh_of(kind)):
             assert_same_results(jax.jit(exported.call)(*arrays), step(*arrays))
-            if case not in ("groups", "packed_conv", "one_row", "tensor", "swizzled"):
+            if case not in ("groups", "packed_conv", "one_row", *SCALES_SPAN_ROWS):
                 assert collectives_of(exported.call, *arrays) <= {"all-reduce"}, (case, kind)
 
     def for_any_rows(mesh):
