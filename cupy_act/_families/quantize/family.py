@@ -65,7 +65,8 @@ class Quantizing(_Formatted):
         return *stored, *(name for name in plain if name not in self.quantized)
 
     def outputs(self, inputs: Specs) -> dict[str, Spec]:
-        plain, results = self.plain.outputs(inputs), {}
+        plain = self.plain.outputs(inputs)
+        results: dict[str, Spec] = {}
         self._check_options(inputs)
         for copy in self.copies(plain):
             shape = plain[copy.result].shape
@@ -136,7 +137,7 @@ class Quantizing(_Formatted):
     def carriers(self) -> tuple[str, ...]:
         return ()
 
-    def adjoint(self, inputs: Collection[str], x_rank: int) -> None:
+    def adjoint(self, inputs: Collection[str], x_rank: int) -> Family | None:
         return None
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:

@@ -143,7 +143,7 @@ class Permute(_Permuting, Forward):
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
         return PermuteBackward.of(self, wrt=wrt)
 
-    def adjoint(self, inputs: Collection[str], x_rank: int) -> Family:
+    def adjoint(self, inputs: Collection[str], x_rank: int) -> Family | None:
         return Combine(name=self.name, per_choice=x_rank == 3)
 
 
