@@ -25,6 +25,7 @@ class Example(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_nested: bool = False
 
 
 def likely_calls(module: Module) -> list[Call]:
@@ -58,6 +59,8 @@ def traced(source: Source, module: Module, call: Call, *, fixes_width: bool) -> 
             source.require_same(f"type({name})", type(real))
             raise Unreadable(f"it is called with a {type(real).__name__}")
         source.require(f"type({name}) is {source.constant(Tensor)} and {name}.dtype is {source.constant(real.dtype)}")
+        if source.require_equal(f"{name}.is_nested", real.is_nested):
+            raise Unreadable("it is called with a nested tensor")
         source.require(f"{name}.ndim == {len(real.shape)}")
         value: Value = watcher.trace.leaf("input", name, (None,) * len(real.shape), real.dtype)
         if fixes_width and inputs:

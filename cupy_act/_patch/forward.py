@@ -13,7 +13,7 @@ from .._frameworks.constants import is_dynamo
 from .._nn.steps import is_exporting
 from . import conv, experts, mlp, norm
 from .calls import Call
-from .source import STALE, UNFUSED, Reading, Source, Unreadable
+from .source import STALE, UNFUSED, Reading, Source, reason_for
 
 # The attribute by which a patched module is known, even where a later wrapper has hidden its `forward`.
 MARK = "_cupy_act_forward"
@@ -34,11 +34,8 @@ def read(module: Module, kind: str, call: Call) -> Reading:
     try:
         steps, text = _READERS[kind](source, module, call)
         return Reading(source.function(steps), text, True)
-    except Unreadable as error:
-        reason = str(error)
-    except Exception as error:  # it comes from the module's own code, which has met a stand-in
-        reason = f"reading it raised {type(error).__name__}: {' '.join(str(error).split())[:100]}"
-    return Reading(source.function(["return UNFUSED"]), reason, False)
+    except Exception as error:  # also from the module's own code, which has met a stand-in
+        return Reading(source.function(["return UNFUSED"]), reason_for(error), False)
 
 
 class PatchedForward:

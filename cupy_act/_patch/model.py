@@ -1,7 +1,7 @@
 """Goes through a model: reads every module first, and only then changes any."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Container
 from typing import Any
 
 from torch.nn import Module
@@ -12,7 +12,9 @@ from .forward import MARK, REPLICATE, PatchedForward, read
 from .nodes import projects
 from .places import Place, places_of
 from .report import Report
-from .source import Reading
+from .source import Reading, reason_for
+
+Change = tuple[Place, PatchedForward]
 
 
 def _require_module(function: str, model: Any) -> None:
@@ -50,26 +52,31 @@ def _first_reading(module: Module, kind: str) -> Reading:
     return failures[len(calls) // 2 - 1]  # that of the first call with the required arguments alone
 
 
-def patch_model(model: Module, kinds: Iterable[Any]) -> Report:
+def _examine(name: str, module: Module, kinds: Container[Any], report: Report) -> list[Change]:
+    kind, is_reported = _kind_of(module)
+    if kind is None or kind not in kinds:
+        return []
+    is_patched, places = MARK in vars(module), places_of(module)
+    if not (places or is_patched):
+        reason = "its forward has been replaced"
+    elif (reading := _first_reading(module, kind)).is_fused:
+        report.fused[name], forward = reading.text, PatchedForward(module, kind, (reading,))
+        return [] if is_patched else [(place, forward) for place in places]
+    else:
+        reason = reading.text
+    if is_reported:
+        report.skipped[name] = reason
+    return []
+
+
+def patch_model(model: Module, kinds: Container[Any]) -> Report:
     _require_module("patch", model)
-    report, changes = Report({}, {}), list[tuple[Place, PatchedForward]]()
+    report, changes = Report({}, {}), list[Change]()
     for name, module in model.named_modules():
-        kind, is_reported = _kind_of(module)
-        if kind is None or kind not in kinds:
-            continue
-        is_patched, places = MARK in vars(module), places_of(module)
-        if not (places or is_patched):
-            reason = "its forward has been replaced"
-        elif (reading := _first_reading(module, kind)).is_fused:
-            report.fused[name] = reading.text
-            if not is_patched:
-                forward = PatchedForward(module, kind, (reading,))
-                changes += [(place, forward) for place in places]
-            continue
-        else:
-            reason = reading.text
-        if is_reported:
-            report.skipped[name] = reason
+        try:
+            changes += _examine(name, module, kinds, report)
+        except Exception as error:  # a lazy or a scripted module does not even show its weights or its forward
+            report.skipped[name] = reason_for(error)
     kernelized = [each for each in model.modules() if changes and _uses_hub_kernels(each)]
     _install(changes)
     _reinstate(model)
@@ -105,7 +112,7 @@ def _unmark(attributes: dict[str, Any]) -> Any:
     return attributes.pop(MARK, None)
 
 
-def _install(changes: list[tuple[Place, PatchedForward]]) -> None:
+def _install(changes: list[Change]) -> None:
     before = [place.get() for place, _ in changes]
     try:
         for place, forward in changes:

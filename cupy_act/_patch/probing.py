@@ -17,7 +17,7 @@ def apart(probe: Callable[[torch.Generator], None]) -> None:
     """
 
     def run() -> None:
-        with torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             probe(torch.Generator().manual_seed(0))
 
     with ThreadPoolExecutor(1) as thread:

@@ -28,6 +28,12 @@ class Unreadable(Exception):
     """Its text is the reason in the report."""
 
 
+def reason_for(error: Exception) -> str:
+    if isinstance(error, Unreadable):
+        return str(error)
+    return f"reading it raised {type(error).__name__}: {' '.join(str(error).split())[:100]}"
+
+
 class Reading(NamedTuple):
     run: Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
     text: str  # the op, or the reason why there is none

@@ -59,6 +59,7 @@ def results(model, generates=True):
         # Some models cannot generate as they are. If only the patched one fails, its results lack this one.
         with contextlib.suppress(Exception):
             options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "use_cache": True}
+            options["disable_compile"] = True
             steps = model.generate(
                 ids, attention_mask=torch.ones_like(ids), min_new_tokens=3, max_new_tokens=3, **options
             )

@@ -160,6 +160,29 @@ def test_a_replaced_forward_is_left():
     assert model[2].forward is torch.tanh
 
 
+def test_a_module_that_cannot_be_looked_into_is_reported():
+    lazy = nn.Sequential(nn.LazyConv1d(3, 1), nn.ReLU(), nn.LazyConv1d(3, 1))
+    report = ca.patch(nn.ModuleDict({"lazy": lazy, "scripted": torch.jit.script(small()), "plain": small()}))
+    assert set(report.fused) == {"plain.0", "plain.1", "plain.2"}
+    assert all(report.skipped[name].startswith("reading it raised") for name in ("lazy", "scripted"))
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_a_nested_tensor_takes_the_modules_own_forward(layout):
+    patched, plain, _ = twins(small()[0])
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=layout)
+    assert all(map(torch.equal, patched(x).unbind(), plain(x).unbind()))
+    assert_same(patched, plain, torch.randn(2, 3, 8))
+
+
+def test_transforms_and_tracers():
+    patched, plain, _ = twins(small())
+    x = torch.randn(2, 8)
+    torch.testing.assert_close(*(torch.func.hessian(lambda x, m=m: m(x).sum())(x) for m in (patched, plain)))
+    for traced in (torch.jit.trace(patched, x), torch.fx.symbolic_trace(patched)):
+        torch.testing.assert_close(traced(2 * x), plain(2 * x))
+
+
 def in_a_closure(inner):
     return functools.wraps(inner)(lambda x: 2 * inner(x))
 

@@ -1,14 +1,18 @@
 """Whole models of Hugging Face: trained, generating with either cache, and compiled."""
 
+import contextlib
 import copy
 import time
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 import cupy_act as ca
+from tests.emulator.tensors import emulating_tensors
 from tests.patch.support import differences, fused_calls, loss_of, trained, twins
 from tests.patch.tiny import TOLERANCE, shared_model, tokens, without_optional_kernels
 
@@ -55,15 +59,37 @@ def error_of(got, exact):
     return float((ours - theirs).norm() / theirs.norm())
 
 
+@pytest.mark.parametrize("by_autocast", [False, True], ids=["weights", "autocast"])
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_bfloat16_is_as_accurate_as_the_stock_models(kind, device):
+def test_bfloat16_is_as_accurate_as_the_stock_models(kind, by_autocast, device):
     """Each token takes all the experts, so that no rounding changes its choice."""
     changes = {"num_experts_per_tok": 4} if kind in WITH_EXPERTS else {}
-    patched, plain, _ = twins(shared_model(kind, layers=2, **changes).to(device, torch.bfloat16))
+    dtype, autocast = torch.bfloat16, contextlib.nullcontext()
+    if by_autocast:
+        dtype, autocast = torch.float32, torch.autocast(device, torch.bfloat16)
+    patched, plain, _ = twins(shared_model(kind, layers=2, **changes).to(device, dtype))
     exact = copy.deepcopy(plain).float()
     for run in (trained, lambda model: decoded(model.eval(), is_static=False)):
         expected = run(exact)
-        assert error_of(run(patched), expected) < 2 * error_of(run(plain), expected) < 0.5
+        with autocast:
+            assert error_of(run(patched), expected) < 2 * error_of(run(plain), expected) < 0.1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_on_the_emulated_kernels(kind):
+    """They meet the strides of Hugging Face's views and caches."""
+    patched, plain, _ = pair(kind, "cpu", layers=2)
+    product = F.grouped_mm
+
+    def admitted(*args, **kwargs):
+        return card.admit(product(*args, **kwargs))
+
+    for run in (trained, lambda model: decoded(model.eval(), is_static=False)):
+        expected = run(plain)
+        with emulating_tensors() as card, mock.patch.object(F, "grouped_mm", admitted):
+            got = run(patched)
+        assert card.launches and not differences(got, expected, TOLERANCE)
 
 
 @pytest.fixture
@@ -78,6 +104,7 @@ def our_operators(compiler):
     return [node for graph in compiler.graphs for node in graph.graph.nodes if "cupy_act" in str(node.target)]
 
 
+@pytest.mark.thorough(unless={"kind": ["llama", "gpt_oss"]})
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_compiled_training(kind, compiler, device):
     patched, plain, _ = pair(kind, device, layers=2)
@@ -89,6 +116,7 @@ def test_compiled_training(kind, compiler, device):
     assert bool(our_operators(compiler)) == (kind in WITH_EXPERTS)
 
 
+@pytest.mark.thorough(unless={"kind": ["qwen3_moe", "mamba2"]})
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_compiled_decoding(kind, compiler, device):
     # Hugging Face's sliding cache counts in a Python number, so it compiles again for the second token, and when full.
