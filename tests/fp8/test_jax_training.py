@@ -14,6 +14,7 @@ from tests.frameworks.test_jax_handler import lowered_as_for_a_gpu
 from tests.support.backends import Jax
 from tests.support.cases import SWIGLU
 from tests.support.compare import assert_same_bits
+from tests.support.sampling import is_thorough
 
 pytestmark = pytest.mark.bridge
 
@@ -47,7 +48,8 @@ class JaxAsOnAGpu(Jax):
         return np.array(array)
 
 
-@on_steps(["forward:square+square", "backward:tensor+nvfp4"])
+@on_steps(DENSE_STEPS if is_thorough() else ["forward:square+square", "backward:tensor+nvfp4"])
+@pytest.mark.thorough(one_in=1)
 def test_the_gpu_handler_runs_the_kernels(step):
     with jax.default_device(jax.devices("cpu")[0]), lowered_as_for_a_gpu(sizes=SMALL_GPU):
         for seed in range(2):
