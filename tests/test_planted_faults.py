@@ -31,13 +31,13 @@ WRONG = "Not equal to tolerance"
 FAULTS = {
     "misaligned vector": (MATRIX, "return at;", "return at + 4 * (Access > 1);", "misaligned"),
     "vector past a row's end": (MATRIX, "Chunk * Chunk) < width", "Chunk * Chunk) <= width", "read out of bounds"),
-    "write past the last row": (BACKWARD, "P::has_padding && row < work.tile.band.end", "true", "write out of bounds"),
+    "write past the last row": (BACKWARD, "P::has_padding && row < tile.band.end", "true", "write out of bounds"),
     "no barrier in a row's sum": (REDUCE, "= value;\n    block_barrier();", "= value;", WRONG),
     "no barrier in a column's sum": (REDUCE, "}\n    block_barrier();", "}", WRONG),
     "exit before a shuffle": (
         BACKWARD,
-        "work.finish_dscale(row, in, dscale);",
-        "if (work.tile.lane.has(0)) work.finish_dscale(row, in, dscale);",
+        "finish_dscale(row, in, dscale);",
+        "if (tile.lane.has(0)) finish_dscale(row, in, dscale);",
         "missing from a shuffle",
     ),
     "exit before a barrier": (BACKWARD, "work.finish_band();", "if (threadIdx.y) work.finish_band();", "barrier"),
