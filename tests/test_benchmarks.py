@@ -30,7 +30,7 @@ ROOT = Path(__file__).parent.parent
 BENCH = Bench(smoke=True)
 BACKWARD = Call("swiglu", (6, 64), backward=True, bias=True)
 # Their Triton kernels cannot run on the CPU.
-SKIP_GPU_PEERS = ["--skip-peer", "liger", "--skip-peer", "megatron"]
+SKIP_GPU_PEERS = ["--skip-peer", "liger", "--skip-peer", "liger's norms", "--skip-peer", "megatron"]
 
 
 def read_cases(folder):

@@ -68,7 +68,7 @@ def _manual(op: Any) -> str:
         f"    {recipe.heading} = {function_of(recipe.function).formula}\n\n"
         f"{arguments}\n"
         f"{recipe.name}.backward(dy, <the same arguments>) gives the gradients,\n"
-        f"{recipe.name}.quantize(<the same arguments>, format=FP8()) gives y as FP8 or FP4; backward takes a format too."
+        f"{recipe.name}.quantize(<the same arguments>, format=FP8()) gives y as FP8 or FP4."
     )
 
 
