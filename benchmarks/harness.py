@@ -34,14 +34,14 @@ class Contender:
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on one of a case's figures: "value" (in its unit), "share" (of the limit) or "ratio" (to the peers)."""
+    """A bound on "value" (in its unit), "share" (of the limit), "ratio" (to the fastest peer) or a peer's name."""
 
     figure: str
     bound: float
     at_least: bool = False
 
     def judge(self, figures: dict[str, float | None]) -> dict[str, Any]:
-        value = figures[self.figure]
+        value = figures.get(self.figure)
         met = None if value is None else value >= self.bound if self.at_least else value <= self.bound
         return {"figure": self.figure, "bound": self.bound, "at_least": self.at_least, "met": met}
 
@@ -52,6 +52,10 @@ def share_of_limit(share: float) -> Target:
 
 def times_fastest_peer(ratio: float) -> Target:
     return Target("ratio", ratio)
+
+
+def times_peer(name: str, ratio: float) -> Target:
+    return Target(name, ratio)
 
 
 def at_most(value: float) -> Target:
@@ -121,7 +125,8 @@ def judge(case: Case, results: dict[str, dict[str, Any]], bandwidth: float | Non
         "share": limit / value if limit and value else None,
         "ratio": value / values[fastest] if value is not None and fastest and values[fastest] else None,
     }
-    targets = [target.judge(figures) for target in case.targets]
+    ratios = {name: value / theirs for name, theirs in values.items() if value is not None and theirs}
+    targets = [target.judge(figures | ratios) for target in case.targets]
     return {
         "name": case.name,
         "unit": case.unit,

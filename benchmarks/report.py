@@ -71,7 +71,8 @@ def figure(record: Record, name: str, template: str) -> str:
 
 def target_text(target: dict[str, Any], unit: str) -> str:
     bound = target["bound"]
-    text = {"share": f"{bound:.0%}", "ratio": f"{bound:g}x", "value": f"{bound:g}{unit}"}[target["figure"]]
+    texts = {"share": f"{bound:.0%}", "ratio": f"{bound:.3g}x", "value": f"{bound:g}{unit}"}
+    text = texts.get(target["figure"], f"{bound:.3g}x {target['figure']}")
     return (">=" if target["at_least"] else "<=") + text
 
 

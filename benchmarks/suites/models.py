@@ -16,7 +16,7 @@ from .. import peers
 from ..activation import Arrays
 from ..bench import Bench
 from ..check import WrongResultError
-from ..harness import OURS, Case, Contender, Trial, at_most, times_fastest_peer
+from ..harness import OURS, Case, Contender, Target, Trial, at_most, times_fastest_peer, times_peer
 
 LAYERS, COMPILED_LAYERS = 4, 2
 SEQUENCE, PROMPT, FIRST_TOKENS, CACHE_LENGTH = 1024, 64, 8, 256
@@ -75,11 +75,14 @@ def _liger(model: Any, **options: bool) -> None:
         apply(model, rope=False, fused_linear_cross_entropy=False, **options)
 
 
-def _check_rows(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
-    """By the median, as rounding sends a few tokens to another expert. The tests compare every value."""
-    error = float(((got.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).median())
-    if not error <= 0.15:
-        raise WrongResultError(f"{name} differ from the stock model's by {error:.2g} of their norm")
+def _row_error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """The median, as rounding sends some tokens to another expert. The tests compare every value."""
+    return float(((got.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).median())
+
+
+def _check_rows(name: str, got: torch.Tensor, expected: torch.Tensor, allowed: float) -> None:
+    if not (error := _row_error(got, expected)) <= allowed:
+        raise WrongResultError(f"{name} are off by {error:.2g} of their norm, where {allowed:.2g} is allowed")
 
 
 def _loss(model: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -114,14 +117,20 @@ class Model:
         return next(each for name, each in gradients.items() if "embed" in name)[self.batch[0, :-1]]
 
     @cached_property
-    def _expected_gradients(self) -> torch.Tensor:
-        return self._token_gradients(self._step(_loss, self.stock))
+    def _expected_gradients(self) -> tuple[torch.Tensor, float]:
+        """Those in float32, and the error allowed: half as much again as the stock model has in bfloat16."""
+        exact = copy.deepcopy(self.stock).float().train().requires_grad_(False)
+        embedding = exact.get_input_embeddings().weight.requires_grad_()
+        for sequence in self.batch.split(1):
+            (_loss(exact, sequence) / len(self.batch)).backward()
+        expected = embedding.grad[self.batch[0, :-1]]
+        return expected, 1.5 * _row_error(self._token_gradients(self._step(_loss, self.stock)), expected)
 
     def training(self, change: Callable[[Any], Any]) -> Trial:
         loss = peers.compiled(_loss, self.bench.smoke) if self.is_compiled else _loss
         return Trial(
             partial(self._step, loss, self.changed(change)),
-            lambda gradients: _check_rows("gradients", self._token_gradients(gradients), self._expected_gradients),
+            lambda gradients: _check_rows("gradients", self._token_gradients(gradients), *self._expected_gradients),
         )
 
     @torch.no_grad()
@@ -147,7 +156,7 @@ class Model:
         @torch.no_grad()
         def check(last: torch.Tensor) -> None:
             expected = self.stock.eval()(self.ids[:1, : prompt + first + 1], use_cache=False).logits[0, prompt:]
-            _check_rows("logits", torch.stack([*logits, last[0]]), expected)
+            _check_rows("logits", torch.stack([*logits, last[0]]), expected, 0.15)
 
         return Trial(run, check)
 
@@ -172,14 +181,15 @@ def _family_cases(bench: Bench, name: str, model: Callable[[str, bool], Model]) 
     has_experts = "num_experts_per_tok" in FAMILIES[name].sizes
     eager, compiled = partial(model, name, False), partial(model, name, True)
 
-    def timed(case: str, model: Any, trial: Any, changes: dict[str, Any], ratio: float) -> Case:
+    def timed(case: str, model: Any, trial: Any, changes: dict[str, Any], ratio: float, *more: Target) -> Case:
         ours, *rivals = _contenders(model, trial, f"{name}/{case}", changes)
         measure = partial(bench.queued_time, steps=3 if case.startswith("step") else 40)
-        return Case(f"{name}/{case}", ours, measure, tuple(rivals), (times_fastest_peer(ratio),), rounds=bench.rounds)
+        targets = (times_fastest_peer(ratio), *more)
+        return Case(f"{name}/{case}", ours, measure, tuple(rivals), targets, rounds=bench.rounds)
 
     changes = {"eager": _stock} | ({} if name == "mamba2" else {"liger": _liger})
     changes |= {"liger's norms": partial(_liger, swiglu=False)} if name == "qwen3_moe" else {}
-    yield (step := timed("step", eager, Model.training, changes, 1 / 1.4 if has_experts else 1))
+    yield (step := timed("step", eager, Model.training, changes, 1, *[times_peer("eager", 1 / 1.4)] * has_experts))
     yield Case(f"{name}/step/memory", step.ours, bench.peak_memory, step.peers, (times_fastest_peer(1),), unit="MB")
     changes = {"eager": _stock} | ({"batched_mm": _batched} if has_experts else {})
     for batch in (1, 32):

@@ -79,7 +79,9 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
     return known;
   }
 
-  template <class Index> DEVICE void warm(Index row, Index column) const { prefetch_to_l2(scales.values.start(shape.split(row), block_of(column) * scales.values.column_stride())); }
+  template <class Index> DEVICE void prefetch_scale(Index row, Index column) const {
+    prefetch_to_l2(scales.values.start(shape.split(row), i64(block_of(column)) * scales.values.column_stride()));
+  }
 
   DEVICE Scale tensor_scale(const Known& known) const {
     float given = known.given.template get<float>();
@@ -146,9 +148,9 @@ struct NoStore {
   static constexpr Span span = Span::block;
   static constexpr bool pools_lanes = false, pools_row = false;
   struct Known {};
-  template <class... Any> DEVICE void warm(const Any&...) const {}
 
   template <class... Any> DEVICE Known fetch(const Any&...) const { return {}; }
+  template <class... Any> DEVICE void prefetch_scale(const Any&...) const {}
   template <class... Any> DEVICE void put(const Any&...) const {}
 };
 

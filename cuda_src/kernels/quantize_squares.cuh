@@ -45,6 +45,20 @@ template <class P> struct Square {
     return shared_memory<char>() + 16 * ((packet % P::planes * side + line) * across + (place ^ line / column_size));
   }
 
+  // Writing a few bytes of a sector is faster once the L2 cache has the rest of it. A thread asks for one row and one column.
+  template <int Part> DEVICE void prefetch_scales(const P& p, const Tile<P>& tile) const {
+    Index n = Index(threadIdx.y * across + threadIdx.x), width = Index(p.stored_width);
+    if (n >= side) return;
+    if constexpr (P::prefetches_row_scales) {
+      Index row = tile.band.begin + n, column = stored_column<Part>(p, left);
+      if (row < tile.band.end && column < width) row_store<Part>(p).prefetch_scale(row, column);
+    }
+    if constexpr (P::prefetches_column_scales) {
+      Index column = stored_column<Part>(p, left + n);
+      if (column < width && top < Index(p.bands.slab_rows)) column_store<Part>(p).prefetch_scale(slab * width + column, top);
+    }
+  }
+
   DEVICE void park(int turn, int packet) const { store_shared(slot(packet, turn * down + threadIdx.y, threadIdx.x), held[turn][packet]); }
 
   DEVICE void hold(int turn, const Math (&values)[2][part_size]) {
@@ -125,19 +139,8 @@ template <class P> DEVICE void quantize_squares(const P& p) {
   RowInputs<P> in[P::turns];
   UNROLL for (int turn = 0; turn < P::turns_ahead; ++turn) in[turn] = RowInputs<P>(p, tile, row_at(turn));
   auto shared = band_inputs(p, tile);
-  if constexpr (P::warms) {
-    Index n = Index(threadIdx.y * 16 + threadIdx.x), w = Index(p.stored_width);
-    if (n < 128) {
-      if (P::warms & 1 && tile.band.begin + n < tile.band.end) {
-        row_store<0>(p).warm(tile.band.begin + n, stored_column<0>(p, square.left));
-        if constexpr (P::parts > 1) row_store<1>(p).warm(tile.band.begin + n, stored_column<1>(p, square.left));
-      }
-      if (P::warms & 2) {
-        column_store<0>(p).warm(square.slab * w + stored_column<0>(p, square.left + n), square.top);
-        if constexpr (P::parts > 1) column_store<1>(p).warm(square.slab * w + stored_column<1>(p, square.left + n), square.top);
-      }
-    }
-  }
+  square.template prefetch_scales<0>(p, tile);
+  if constexpr (P::parts > 1) square.template prefetch_scales<1>(p, tile);
   UNROLL for (int turn = 0; turn < P::turns; ++turn) {
     if (int next = turn + P::turns_ahead; next < P::turns) in[next] = RowInputs<P>(p, tile, row_at(next));
     PartsOfRow<P> parts(p, tile, row_at(turn));

@@ -23,9 +23,6 @@ class Tuning(NamedTuple):
     turns_ahead: int  # that it has loaded while it computes one
     resident: int  # threads on a multiprocessor
     planes: int = 1
-    stack: int = 1  # consecutive blocks go down this many squares
-    waves_ahead: float = 0  # the L2 cache fetches the rows that this many waves of blocks later will want
-    warms: int = 0
 
 
 UNARY = Tuning(turns=8, turns_ahead=7, resident=768)
@@ -63,12 +60,13 @@ class Squares:
             pairs = PART_SIZE // 2 if self._short_run else math.gcd(columns.chunk, parts.packed_run(operands))
             chunk, threads = min(columns.chunk, pairs), max(ceil_div(2 * operands.width, SIDE), 1) * _ACROSS
             columns = Columns(operands.width, chunk, pairs // chunk, 1, threads)
-        stack = math.gcd(tuning.stack, self.bands.count(operands.rows))
-        tiles = Tiling(columns, _ACROSS, SIDE // tuning.turns, SIDE, _ACROSS, stack=stack)
-        if operands.has_padding or not operands.target.prefetch_bytes or not self._has_whole_runs:
-            return tiles
-        wave = operands.target.processors * tuning.resident // tiles.threads
-        return tiles._replace(ahead=SIDE * math.ceil(tuning.waves_ahead * wave / tiles.tiles))
+        return Tiling(columns, _ACROSS, SIDE // tuning.turns, SIDE, _ACROSS)
+
+    def _prefetches_scales(self, is_transposed: bool) -> bool:
+        """Whether a square's scales in that direction are a few bytes in each of 128 places."""
+        formats = [store.format for store in self._stores.all if store.copy.is_transposed == is_transposed]
+        are_scattered = any(isinstance(each.block, int) and each.layout == "row_major" for each in formats)
+        return are_scattered and not self._is_first_pass and self.operands.target.prefetch_bytes > 0
 
     def _groups(self) -> Field:
         if "group_sizes" not in self.operands.given:
@@ -122,7 +120,8 @@ class Squares:
                 "short_run": self._short_run,
                 "loops": False,
                 "unrolls_rows": True,
-                "warms": tuning.warms,
+                "prefetches_row_scales": self._prefetches_scales(False),
+                "prefetches_column_scales": self._prefetches_scales(True),
                 "turns": tuning.turns,
                 "turns_ahead": tuning.turns_ahead,
                 "parts": count,
