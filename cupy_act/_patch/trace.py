@@ -16,7 +16,7 @@ from .source import Source, Unreadable, is_plain
 
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 _READS_VALUES = ("item", "tolist", "numpy", "backward")
-_FACTS = ("device", "is_cuda", "is_cpu", "requires_grad", "numel", "stride", "is_contiguous", "is_floating_point")
+FACTS = ("device", "is_cuda", "is_cpu", "requires_grad", "numel", "stride", "is_contiguous", "is_floating_point")
 
 
 def _argument(leaf: Any) -> Any:
@@ -60,7 +60,7 @@ class Trace:
         if name == "to" and len(args) == 1 and list(kwargs) == ["dtype"]:
             args, kwargs = (*args, kwargs["dtype"]), {}
         is_arithmetic = getattr(target, "__module__", None) == "_operator"
-        is_fact = name in _FACTS or (is_arithmetic and all(each._node.kind == "fact" for each in operands))
+        is_fact = name in FACTS or (is_arithmetic and all(each._node.kind == "fact" for each in operands))
         return self.add("fact" if is_fact else "operation", name, target, *args, **kwargs)
 
     def in_place(self, name: str, target: Any, value: "Value", /, *args: Any, **kwargs: Any) -> "Value":
@@ -128,12 +128,14 @@ class Value:
 
     def __getattr__(self, name: str) -> Any:
         trace = self._trace
+        if self._node.kind == "fact" and name != "numel":  # `x.device.type` is not the tensor's method
+            self._refuse()
         if name in _CASTS:
             return lambda: trace.call("to", "to", self, _CASTS[name])
         if not name.startswith("_") and callable(getattr(torch.Tensor, name, None)):
             return lambda *args, **kwargs: trace.call(name, name, self, *args, **kwargs)
-        if name in (*_FACTS, "T", "mT"):
-            return trace.add("fact" if name in _FACTS else "operation", name, getattr, self, name)
+        if name in (*FACTS, "T", "mT"):
+            return trace.add("fact" if name in FACTS else "operation", name, getattr, self, name)
         raise Unreadable(f"it reads the attribute {name} of a tensor")
 
     def __getitem__(self, index: Any) -> "Value":
@@ -153,9 +155,9 @@ class Value:
         raise Unreadable("it assigns to a part of a tensor")
 
     def _refuse(self) -> Any:
-        raise Unreadable("it branches on a tensor, or on a size or dtype that is known only when it runs")
+        raise Unreadable("it branches on a tensor, or on a size, dtype or device that is known only when it runs")
 
-    __bool__ = __int__ = __float__ = __index__ = __len__ = _refuse
+    __bool__ = __int__ = __float__ = __index__ = __len__ = __hash__ = __repr__ = _refuse
     __array_ufunc__ = None  # so that a NumPy scalar leaves arithmetic to this class
 
 

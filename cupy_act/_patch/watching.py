@@ -22,7 +22,7 @@ from .._frameworks.torch import internals
 from .nodes import is_linear, leaves, projects
 from .pointwise import is_pointwise
 from .source import Source, Unreadable, is_plain
-from .trace import Trace, Value
+from .trace import FACTS, Trace, Value
 
 _PURE_BUILTINS = (
     *("abs", "all", "any", "bool", "dict", "enumerate", "float", "getattr", "hasattr", "int", "len", "list", "max"),
@@ -32,16 +32,26 @@ _REFUSED_OPCODES = {
     "STORE_GLOBAL": "it assigns to a global",
     "IMPORT_NAME": "it imports a module",
     "PUSH_EXC_INFO": "it has a with or try statement",
+    **dict.fromkeys(("MATCH_SEQUENCE", "MATCH_MAPPING"), "it matches a pattern"),
 }
 _MISSING = object()
+
+
+def _is_decidable(left: dis.Instruction, right: dis.Instruction) -> bool:
+    """Whether `left is right` is the same with stand-ins, which cannot notice the comparison and add a guard."""
+    is_setting = left.opname == "LOAD_ATTR" and left.argval not in FACTS
+    return right.opname == "LOAD_CONST" and (right.argval is None or is_setting)
 
 
 @functools.lru_cache(maxsize=1024)
 def _survey(code: types.CodeType) -> tuple[str | None, bool]:
     """Why the code must not be run, and whether it asks if something is None, which a stand-in cannot notice."""
     reason, asks_for_none = None, False
-    for instruction in dis.get_instructions(code):
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
         reason = reason or _REFUSED_OPCODES.get(instruction.opname)
+        if instruction.opname == "IS_OP" and not _is_decidable(*instructions[index - 2 : index]):
+            reason = reason or "it compares objects by identity"
         if instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars:
             reason = "it assigns to a variable outside itself"
         asks_for_none |= instruction.opname == "IS_OP" or instruction.opname.endswith("_NONE")
@@ -94,6 +104,9 @@ class Spy:
 
     def __eq__(self, other: object) -> NoReturn:
         raise Unreadable("it compares objects")
+
+    def __repr__(self) -> NoReturn:
+        raise Unreadable("it makes text of an object")
 
     __setitem__ = __delattr__ = __setattr__
 

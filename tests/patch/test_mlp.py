@@ -1,5 +1,6 @@
 """MLPs that no library has, with any spelling of their formula."""
 
+import enum
 import random
 
 import pytest
@@ -294,3 +295,44 @@ def test_a_child_that_writes_to_the_gate_meanwhile():
 
     patched, plain, _ = twins(Net(body, drop=nn.Dropout(0.5, inplace=True)))
     assert_same(patched, plain, inputs(), is_fused=False)
+
+
+class Mode(enum.Enum):
+    SMOOTH, SHARP = 1, 2
+
+
+def is_a_pair(m, x, h):
+    match m.sizes:
+        case [_, _]:
+            return True
+
+
+QUESTIONS = {
+    "a device's type": lambda m, x, h: x.device.type == "cpu",
+    "a device's text": lambda m, x, h: "cpu" in str(x.device),
+    "a dtype's identity": lambda m, x, h: h.dtype is torch.float32,
+    "a set of dtypes": lambda m, x, h: h.dtype in {torch.float32, torch.float64},
+    "a dtype's attribute": lambda m, x, h: not h.dtype.is_complex,
+    "a fact that is True": lambda m, x, h: h.requires_grad is True,
+    "an enum": lambda m, x, h: m.mode is Mode.SMOOTH,
+    "an object's text": lambda m, x, h: "Linear" in f"{m.a}",
+    "a pattern": is_a_pair,
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_question_that_a_stand_in_would_answer_wrongly(name):
+    def body(m, x):
+        h = m.a(x)
+        return F.silu(h) if QUESTIONS[name](m, x, h) else F.relu(h)
+
+    patched, plain, report = twins(Net(body, mode=Mode.SHARP, sizes=[1, 2]))
+    patched.mode = plain.mode = Mode.SMOOTH
+    assert "" in report.skipped
+    assert_same(patched, plain, inputs(), is_fused=False)
+
+
+def test_a_setting_that_is_true_is_read():
+    patched, plain, _ = twins(Net(lambda m, x: F.silu(m.a(x)) if m.flag is True else F.relu(m.a(x)), flag=False))
+    patched.flag = plain.flag = True
+    assert_same(patched, plain, inputs())
