@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._nn.arguments import FLOATS
 from . import shapes
 from .nodes import Kind, Node, is_projection, leaves, replaced
 from .pointwise import FORMULAS
@@ -34,7 +35,7 @@ class Trace:
         self.dtypes = {torch.float32, torch.float64}  # a cast to any other is a rounding that a formula must keep
 
     def leaf(self, kind: Kind, path: str, shape: tuple[Any, ...] | None, dtype: torch.dtype | None) -> "Value":
-        self.dtypes |= {dtype} if dtype else set()
+        self.dtypes |= {dtype} if dtype and dtype in FLOATS else set()
         return Value(self, Node(kind, kind, self.source.fetch(path), shape=shape, dtype=dtype))
 
     def add(self, kind: Kind, name: str, target: Any, /, *args: Any, **kwargs: Any) -> "Value":

@@ -287,6 +287,12 @@ def test_a_cast_that_rounds_is_kept():
     assert_same(*twins(net)[:2], inputs().round(), tolerance=1e-6)
 
 
+def test_a_cast_to_the_8_bits_of_a_weight_is_kept():
+    net = Net(lambda m, x: F.silu(m.a(x)).to(m.codes.dtype).float() * m.b(x))
+    net.register_buffer("codes", torch.zeros(12).to(torch.float8_e4m3fn))
+    assert_same(*twins(net)[:2], inputs())
+
+
 def test_a_child_that_writes_to_the_gate_meanwhile():
     def body(m, x):
         gate = m.a(x)
