@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from .._frameworks.torch import internals
 from .nodes import is_linear, leaves, projects
@@ -142,12 +142,17 @@ class Watcher:
         self.source, self.trace = source, Trace(source, allows_copies=allows_copies)
         self._seen: dict[int, tuple[Any, str, Any]] = {}
         self._asks_for_none = self._may_get_none = False
+        # By id: the modules that have run unwatched, and the tensors that these cannot have replaced.
+        self._called, self._lasting = set[int](), set[int]()
 
     def watch(self, real: Any, path: str) -> Any:
         """What the `forward` gets in the place of `real`."""
         source = self.source
         if is_plain(real):
             return source.require_equal(path, real)
+        is_loose = isinstance(real, Tensor) and not isinstance(real, Parameter) and id(real) not in self._lasting
+        if is_loose and self._called:
+            raise Unreadable("it reads a tensor that a child may have just stored")
         path = source.fetch(path)
         if id(real) in self._seen:
             _, first_path, stand_in = self._seen[id(real)]
@@ -181,9 +186,14 @@ class Watcher:
             function: Any = member if is_method else member.fget
             method = functools.partial(self.run, function, self.watch(real, path))
             return method if is_method else method()
+        # Guards fetch every value before the first step, so too early for what a child's call leaves behind.
+        if id(real) in self._called and name not in (*real._parameters, *real._modules, "in_features", "out_features"):
+            raise Unreadable(f"it reads {name} of a child that it has just called")
         if (value := getattr(real, name, _MISSING)) is _MISSING:
             source.require(f"not hasattr({path}, {name!r})")
             raise AttributeError(name)
+        if isinstance(real, Module) and name in (*real._parameters, *real._buffers):
+            self._lasting.add(id(value))
         return self.watch(value, source.attribute(path, name))
 
     def item(self, real: Any, path: str, key: Any) -> Any:
@@ -251,6 +261,7 @@ class Watcher:
             return result
         value = self.trace.add("child", type(child).__name__, path, *args, **kwargs)
         value._node.child = child
+        self._called.update(map(id, child.modules()))
         if is_linear(child) and (operands := value._node.operands) and operands[0].shape:
             value._node.shape = (None,) * len(operands[0].shape)
         self._may_get_none |= not (is_projection or type(child).__module__.startswith("torch.nn."))

@@ -342,3 +342,19 @@ def test_a_setting_that_is_true_is_read():
     patched, plain, _ = twins(Net(lambda m, x: F.silu(m.a(x)) if m.flag is True else F.relu(m.a(x)), flag=False))
     patched.flag = plain.flag = True
     assert_same(patched, plain, inputs())
+
+
+class Recording(nn.Linear):
+    def forward(self, x):
+        self.calls += 1
+        self.size = self.notes["size"] = x.abs().mean()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("read", [lambda m: m.a.size, lambda m: m.a.calls, lambda m: m.notes["size"]])
+def test_what_a_child_has_just_stored(read):
+    net = Net(lambda m, x: F.silu(m.a(x)) * read(m), a=Recording(8, 12), notes={"size": torch.tensor(1.0)})
+    net.a.calls, net.a.size, net.a.notes = 0, torch.tensor(1.0), net.notes
+    patched, plain, report = twins(net)
+    assert "just" in report.skipped[""]
+    assert_same(patched, plain, inputs(), is_fused=False)
