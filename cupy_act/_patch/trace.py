@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from .._frameworks.torch import internals
 from .._nn.arguments import FLOATS
 from . import shapes
 from .nodes import Kind, Node, is_projection, leaves, replaced
@@ -57,7 +59,8 @@ class Trace:
             if kwargs.pop("inplace", False):
                 return self.in_place(name, target, *args, **kwargs)
         if name.endswith("_") and not (name == "copy_" and self._allows_copies):
-            return self.in_place(name[:-1], name[:-1], *args, **kwargs)
+            name = name[:-1]  # `elu_` and a few more are functions only
+            return self.in_place(name, name if hasattr(torch.Tensor, name) else getattr(F, name, name), *args, **kwargs)
         if name == "to" and len(args) == 1 and list(kwargs) == ["dtype"]:
             args, kwargs = (*args, kwargs["dtype"]), {}
         is_arithmetic = getattr(target, "__module__", None) == "_operator"
@@ -69,9 +72,15 @@ class Trace:
         users = [node for node in self.nodes if value._node in node.operands and node.kind != "fact"]
         if name not in FORMULAS or not all(map(self._has_own_memory, [value._node, *users])):
             raise Unreadable("it changes a tensor in place that may be shared")
+        if any(node.child is not None and self.has_hooks(node.child, node.target) for node in (value._node, *users)):
+            raise Unreadable("it changes a tensor in place that a hook may have kept")
         value._node = self.call("to", "to", self.call(name, target, value, *args, **kwargs), value.dtype)._node
         self._written.add(value._node)
         return value
+
+    def has_hooks(self, child: torch.nn.Module, path: str) -> bool:
+        question = f"{self.source.constant(internals.call_may_run_hooks)}({path})"
+        return self.source.require_equal(question, internals.call_may_run_hooks(child))
 
     def _has_own_memory(self, node: Node) -> bool:
         return node in self._written or is_projection(node) or (node.kind == "operation" and node.name in FORMULAS)

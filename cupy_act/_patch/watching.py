@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from .._frameworks.torch import internals
 from .nodes import is_linear, leaves, projects
 from .pointwise import is_pointwise
 from .source import Source, Unreadable, is_plain
@@ -271,8 +270,7 @@ class Watcher:
     def _inlined(self, child: Module, path: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Value | None:
         if type(child).__call__ is not Module.__call__ or any(map(projects, child.modules())):
             return None
-        has_hooks = f"{self.source.constant(internals.call_may_run_hooks)}({path})"
-        if self.source.require_equal(has_hooks, internals.call_may_run_hooks(child)):
+        if self.trace.has_hooks(child, path):
             return None
         if "forward" in vars(child):
             self.source.require(f"'forward' in {path}.__dict__")

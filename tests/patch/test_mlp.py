@@ -358,3 +358,17 @@ def test_what_a_child_has_just_stored(read):
     patched, plain, report = twins(net)
     assert "just" in report.skipped[""]
     assert_same(patched, plain, inputs(), is_fused=False)
+
+
+def test_a_hook_keeps_a_tensor_that_is_then_changed_in_place():
+    patched, plain, _ = twins(nn.Sequential(nn.Linear(8, 12), nn.ReLU(inplace=True), nn.Linear(12, 8)))
+    kept = []
+    for net in (patched, plain):
+        net[0].register_forward_hook(lambda _, args, y: kept.append(y))
+    assert_same(patched, plain, inputs(), is_fused=False)
+    assert torch.equal(*kept)
+
+
+def test_an_in_place_function_that_is_no_method():
+    net = Net(lambda m, x: F.leaky_relu_(m.a(x), 0.2) * m.b(x[:, :1]))
+    assert_same(*twins(net)[:2], inputs(), is_fused=False)
