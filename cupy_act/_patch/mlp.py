@@ -1,10 +1,12 @@
 """An MLP: its `forward` is written out again, with one op in the place of each formula between projections."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
@@ -22,6 +24,9 @@ from .shapes import promoted_dtype
 from .source import Source, Unreadable
 from .trace import Trace, Value
 
+_LINEAR_GLOBALS = vars(torch.nn.modules.linear)
+_LINEAR = F.linear if inspect.isbuiltin(F.linear) else None
+
 
 class _Statement(NamedTuple):
     lines: list[str]
@@ -36,6 +41,8 @@ def _recomputes(down: Any, x: Tensor) -> bool:
     is_plain = type(down) is torch.nn.Linear and "forward" not in vars(down) and not internals.call_may_run_hooks(down)
     if not is_plain or internals.may_hook_saved_tensors():
         return False
+    if getattr(torch.nn.Linear.forward, "__globals__", None) is not _LINEAR_GLOBALS or F.linear is not _LINEAR:
+        return False  # some tools add adapters or casts to every `Linear` by replacing one of these
     weight = down.weight
     return type(weight) in PLAIN_TYPES and weight.requires_grad and working_dtype(weight) == x.dtype
 

@@ -372,3 +372,11 @@ def test_a_hook_keeps_a_tensor_that_is_then_changed_in_place():
 def test_an_in_place_function_that_is_no_method():
     net = Net(lambda m, x: F.leaky_relu_(m.a(x), 0.2) * m.b(x[:, :1]))
     assert_same(*twins(net)[:2], inputs(), is_fused=False)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(nn.Linear, "forward"), (F, "linear")])
+def test_a_replacement_of_every_linear_counts(owner, name, monkeypatch):
+    patched, plain, _ = twins(Net(FORMULAS["swiglu"]))
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: 2 * original(*args))
+    assert_same(patched, plain, inputs())
