@@ -127,11 +127,23 @@ def _match(nodes: tuple[Any, ...]) -> _Match | None:
     return None
 
 
+@functools.lru_cache(maxsize=256)
+def _row_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The leading axes as they lie in memory. Empty if that is in order; None if expanded, or the rows have gaps."""
+    long = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+    if strides[-1] != 1 or 0 in long:
+        return None
+    is_in_order = long == sorted(long, reverse=True)
+    return () if is_in_order else tuple(sorted(range(len(shape) - 1), key=lambda axis: -strides[axis]))
+
+
 class _Norm:
     """The op, with what the module does around it: groups, casts, and the order of the result's axes in memory."""
 
-    def __init__(self, options: dict[str, Any], groups: int, working: torch.dtype | None, result: torch.dtype) -> None:
-        self._groups, self._working, self._result = groups, working, result
+    def __init__(
+        self, options: dict[str, Any], groups: int, working: torch.dtype | None, result: torch.dtype, keeps_order: bool
+    ) -> None:
+        self._groups, self._working, self._result, self._keeps_order = groups, working, result, keeps_order
         # Made once: a generated token is bound by the host, and most of its calls of an op are norms.
         eps, offset = options["eps"], options.get("weight_offset", 0.0)
         if "activation" in options:
@@ -142,15 +154,16 @@ class _Norm:
     def __call__(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> Any:
         if weight is not None and type(weight) not in PLAIN_TYPES:
             return UNFUSED
-        if not x.is_contiguous():
-            strides = x.stride()
-            if strides[-1] != 1:
-                return UNFUSED
-            order = sorted(range(len(strides) - 1), key=lambda axis: -strides[axis])
-            if order != sorted(order):  # PyTorch keeps x's order, and a later view may count on that
-                y = self._run(x.permute(*order, -1), None if gate is None else gate.permute(*order, -1), weight)
-                return y.permute(*map(order.index, range(len(order))), -1)
-        return self._run(x, gate, weight)
+        order = () if x.is_contiguous() else _row_order(x.shape, x.stride())
+        if gate is not None and order != (() if gate.is_contiguous() else _row_order(gate.shape, gate.stride())):
+            return UNFUSED
+        if order == ():
+            return self._run(x, gate, weight)
+        if order is None or not self._keeps_order:
+            return UNFUSED
+        # PyTorch's arithmetic keeps x's order, and a later view may count on that.
+        y = self._run(x.permute(*order, -1), None if gate is None else gate.permute(*order, -1), weight)
+        return y.permute(*map(order.index, range(len(order))), -1)
 
     def _run(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> Tensor:
         arrays = {"x": x if self._working is None else x.to(self._working)}
@@ -193,7 +206,8 @@ def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
     groups = (x.shape or ())[-1] // math.prod(reader.group_widths)
     dtype = promoted_dtype(steps[: steps.index(result._node) + 1], {})
     working = torch.promote_types(x.dtype or dtype, dtype)
-    norm = _Norm(found.options, groups, None if working == x.dtype else working, dtype)
+    keeps_order = all(step.name != "rms_norm" for step in steps)  # its order depends on the device and the release
+    norm = _Norm(found.options, groups, None if working == x.dtype else working, dtype, keeps_order)
     arguments = ", ".join("None" if each is None else each.variable for each in (x, gate, reader.weight))
 
     settings = {key: matching.described(v) if key == "activation" else v for key, v in found.options.items()}

@@ -58,6 +58,17 @@ def test_the_result_keeps_its_dtype_and_order(device):
     assert_same(patched, plain, torch.randn(12, 5, device=device).T, is_fused=False)
 
 
+def test_the_order_where_it_is_not_that_of_x():
+    x, swapped = torch.randn(2, 5, 12), torch.randn(5, 2, 12).transpose(0, 1)
+    assert_same(*twins(nn.RMSNorm(12, 0.5))[:2], swapped, is_fused=False)
+    assert_same(*twins(Norm(llama))[:2], x[:1].expand(3, 5, 12), is_fused=False)
+    patched, plain, _ = twins(Norm(lambda m, x, gate: F.silu(gate) * llama(m, x)))
+    assert_same(patched, plain, x, swapped, is_fused=False)
+    assert_same(patched, plain, swapped, x, is_fused=False)
+    assert_same(patched, plain, swapped, 2 * swapped)
+    assert_same(patched, plain, x, torch.randn(2, 5, 24)[..., :12])
+
+
 def test_a_changed_eps_counts():
     patched, plain, _ = twins(Norm(llama))
     patched.eps = plain.eps = 3.0
