@@ -20,7 +20,7 @@ from .matching import described
 from .nodes import Node, is_linear, is_projection, leaves, replaced
 from .pointwise import ARITHMETIC, CONDITIONS, FORMULAS, is_pointwise
 from .regions import Packing, Region, packing_of, parameter_fits, region_ending_at, users_of, without_unused_facts
-from .shapes import promoted_dtype
+from .shapes import is_autocast, is_recast, promoted_dtype
 from .source import Source, Unreadable
 from .trace import Trace, Value
 
@@ -84,7 +84,16 @@ def _with_dtype(op: Op, dtype: torch.dtype) -> Op:
     return op.with_options(out_dtype=dtype)
 
 
-def _fused(source: Source, region: Region, packing: Packing | None, down: Node | None) -> tuple[list[_Statement], Op]:
+def _only_projected(node: Node | None, users: dict[Node, set[Node | None]]) -> bool:
+    """Whether it is a projection, or reaches nothing else but through dropout. Autocast casts their inputs anyway."""
+    if node is None or is_projection(node):
+        return node is not None
+    return node.name.lower() == "dropout" and all(_only_projected(each, users) for each in users.get(node, ()))
+
+
+def _fused(
+    source: Source, region: Region, packing: Packing | None, down: Node | None, users: dict[Node, set[Node | None]]
+) -> tuple[list[_Statement], Op]:
     """Tensors that the op would not treat as PyTorch does, such as two that broadcast, take the module's own steps."""
     inputs = [packing.whole] if packing else region.inputs
     op = region.op.with_options(**packing.options) if packing else region.op
@@ -98,6 +107,8 @@ def _fused(source: Source, region: Region, packing: Packing | None, down: Node |
     if packing:
         half = f"({x}.shape[-1] // 2)" if packing.half is None else _literal(source, packing.half)
         fits.append(f"{x}.shape[-1] == 2 * {half} > 0")
+    if any(map(is_recast, region.steps)) and not all(_only_projected(u, users) for u in users[region.steps[-1]]):
+        fits.append(f"not {source.constant(is_autocast)}({x})")
     width = f"{x}.shape[-1] // {2 if packing else 1}"
     fits += [f"{source.constant(parameter_fits)}({p.variable}, {x}, {width})" for p in region.parameters.values()]
     parameters = "{" + ", ".join(f"{name!r}: {p.variable}" for name, p in region.parameters.items()) + "}"
@@ -194,7 +205,7 @@ def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
         if down is None or down.child is None or users.get(root) != {down} or (down.args, down.kwargs) != ((root,), {}):
             down = None
         instead |= {step: [] for step in (*(packing.steps if packing else []), *region.steps, *filter(None, [down]))}
-        instead[root], op = _fused(source, region, packing, down)
+        instead[root], op = _fused(source, region, packing, down, users)
         texts.append(described(op))
 
     statements = []

@@ -22,13 +22,12 @@ from .algebra import normal_form
 from .calls import Call, traced
 from .nodes import Node
 from .pointwise import Formula, is_pointwise
-from .shapes import RESHAPES, promoted_dtype
+from .shapes import RESHAPES, is_autocast, is_recast, promoted_dtype
 from .source import UNFUSED, Source, Unreadable
 from .trace import Trace, Value
 
 _NO_NORM = "its formula is no RMS norm over the last axis"
 _NORMED = "z / sqrt(mean(z**2) + eps)"
-_WIDENED = ("pow", "square", "rsqrt", "reciprocal", "rms_norm")  # autocast may give their results another dtype
 _WEIGHT = ("parameter", 0)
 _TORCH_RMS_NORM = inspect.signature(torch.nn.functional.rms_norm)
 
@@ -179,10 +178,6 @@ class _Norm:
         return y if y.dtype is self._result else y.to(self._result)
 
 
-def _is_autocast(x: Tensor) -> bool:
-    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
-
-
 def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
     watcher, inputs, result = traced(source, module, call, fixes_width=True)
     if type(result) is not Value or len(inputs) not in (1, 2) or any(each.dtype not in FLOATS for each in inputs):
@@ -213,6 +208,6 @@ def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
     settings = {key: matching.described(v) if key == "activation" else v for key, v in found.options.items()}
     text = f"{'gated_' if gate else ''}rms_norm({', '.join(f'{key}={value}' for key, value in settings.items())})"
     lines = [f"return {source.constant(norm)}({arguments})"]
-    if any(step.name in _WIDENED and promoted_dtype(steps[: i + 1], {}).itemsize == 2 for i, step in enumerate(steps)):
-        lines.insert(0, f"if {source.constant(_is_autocast)}({x.variable}): return UNFUSED")
+    if any(is_recast(step) and promoted_dtype(steps[: i + 1], {}).itemsize == 2 for i, step in enumerate(steps)):
+        lines.insert(0, f"if {source.constant(is_autocast)}({x.variable}): return UNFUSED")
     return lines, text + (f" in {groups} groups" if groups > 1 else "")

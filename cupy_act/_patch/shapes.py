@@ -81,6 +81,18 @@ def known_dtype(node: Node) -> torch.dtype | None:
     return node.args[1] if is_cast else None
 
 
+_RECAST = ("pow", "square", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "softplus", "prelu", "rms_norm")
+
+
+def is_recast(step: Node) -> bool:
+    """Whether autocast may give its result another dtype. A number over a tensor is a `reciprocal`."""
+    return step.name in _RECAST or (step.name == "truediv" and not isinstance(step.args[0], Node))
+
+
+def is_autocast(x: torch.Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
 def promoted_dtype(steps: Iterable[Node], given: dict[Node, torch.dtype]) -> torch.dtype:
     """PyTorch's dtype for the last of some steps of arithmetic, from those of the tensors that come from outside."""
     dtypes = dict(given)

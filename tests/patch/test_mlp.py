@@ -165,6 +165,13 @@ def test_autocast(device):
         assert_same(patched, plain, inputs(device), tolerance=2**-5)
 
 
+@pytest.mark.parametrize(("after", "is_fused"), [(nn.LayerNorm(12), False), (nn.Dropout(0.0), True)])
+def test_a_step_to_which_autocast_gives_another_dtype(after, is_fused, device):
+    net = nn.Sequential(nn.Linear(8, 12), nn.PReLU(), after, nn.Linear(12, 8))
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(*twins(net.to(device))[:2], inputs(device), is_fused=is_fused, tolerance=2**-5)
+
+
 def test_tensors_that_broadcast_take_the_modules_own_steps():
     net = Net(lambda m, x: m.a(x).sigmoid() * m.b(x))
     net.a = nn.Linear(8, 1)
