@@ -5,8 +5,10 @@ module with tiny weights is also run beside `moe`, on inputs of many magnitudes,
 """
 
 import copy
+import dis
 import functools
 import inspect
+import types
 from typing import Any
 
 import torch
@@ -36,6 +38,7 @@ from .watching import Watcher
 _MARKS = ("has_gate", "has_bias", "is_transposed", "config")
 _SHARED = ("grouped_mm", "batched_mm", "auto")  # these compute the same, and generation switches among them
 _OWN_LOOP = ("eager", None)
+_DISPATCHERS = "transformers.integrations."  # where the `forward` that picks among them is defined
 _PROBE_WIDTH = 8  # `grouped_mm` needs rows of a multiple of 16 bytes
 
 
@@ -127,7 +130,41 @@ def _tiny_copy(module: Module, width: int, generator: torch.Generator) -> Any:
     return tiny
 
 
-def _probe(module: Any, experts: _Experts, parameters_of: Any, width: int, generator: torch.Generator) -> None:
+def _names_in(code: types.CodeType) -> set[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+            raise Unreadable(f"it assigns to {instruction.argval}")
+    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+
+def _watch_own_code(module: Any, spy: Any, known: set[str]) -> None:
+    """The probe holds only for today's settings, and sees neither a side effect nor what a child does in training."""
+    classes = [each for each in type(module).__mro__ if each not in Module.__mro__]
+    names, pending = {"forward"}, ["forward"]
+    for name in pending:  # it grows by the methods that these call; the gate is traced
+        for method in [vars(each).get(name) for each in classes if name != "_apply_gate"]:
+            if inspect.isfunction(method):
+                pending += (new := _names_in(inspect.unwrap(method).__code__) - names)
+                names |= new
+    for name in sorted(names - known):
+        if "config" in names and is_plain(vars(module.config).get(name, module)):
+            getattr(spy.config, name)
+        if name != "config" and hasattr(module, name) and not inspect.isroutine(value := getattr(module, name)):
+            if not is_plain(value):
+                raise Unreadable(f"its forward also uses {name}")
+            getattr(spy, name)  # a guard
+
+
+def _gradients(run: Any, x: Tensor, ids: Tensor, probs: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    leaves = [each.requires_grad_() for each in (x, probs, *weights)]
+    with torch.enable_grad():
+        found = torch.autograd.grad(run(x, ids, probs), leaves, x.detach().cos(), materialize_grads=True)
+    return [each.flatten() for each in found]
+
+
+def _probe(
+    module: Any, experts: _Experts, parameters_of: Any, width: int, is_own: bool, generator: torch.Generator
+) -> None:
     tiny, count, hidden = _tiny_copy(module, width, generator), module.num_experts, _PROBE_WIDTH
     for name in experts.names:
         sizes = [hidden, width] if name.startswith("down") else [width * (1 + module.has_gate), hidden]
@@ -139,9 +176,16 @@ def _probe(module: Any, experts: _Experts, parameters_of: Any, width: int, gener
     x = of_many_magnitudes(hidden, generator)
     ids = torch.stack([torch.arange(len(x)) % 2, torch.full((len(x),), count - 1)], 1).clamp(max=count - 1)
     probs = random(generator, *ids.shape).sigmoid()
-    ours = experts(tiny, parameters_of(tiny, (), {}), x, ids, probs)
-    if not agree(ours, type(tiny).forward(tiny, x, ids, probs)):
+    ours = functools.partial(experts, tiny, parameters_of(tiny, (), {}))
+    theirs, state = functools.partial(type(tiny).forward, tiny), torch.get_rng_state()
+    if not agree(ours(x, ids, probs), theirs(x, ids, probs)):
         raise Unreadable("its forward computes something other than its gate between two projections")
+    if is_own:
+        if not torch.equal(state, torch.get_rng_state()):  # a slight dropout may have hit nothing
+            raise Unreadable("its forward draws random numbers")
+        tensors = (random(generator, *x.shape), ids, probs, [vars(tiny)[name] for name in experts.names])
+        if not all(map(agree, _gradients(ours, *tensors), _gradients(theirs, *tensors))):
+            raise Unreadable("its forward changes a gradient")
 
 
 def _by_position(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -161,20 +205,19 @@ def read(source: Source, module: Any, call: Call) -> tuple[list[str], str]:
         raise Unreadable(f"it runs the kernels of {implementation!r}")
     if getattr(spy, "has_post_expert_norm", False):
         raise Unreadable("it has a norm after each expert")
-    if implementation not in _SHARED or not hasattr(forward, "__wrapped__"):  # the class's own code runs
-        for name in inspect.unwrap(forward).__code__.co_names:
-            if name != "num_experts" and is_plain(vars(module).get(name, module)):
-                getattr(spy, name)  # a guard, since the probe holds only for this value
 
     names = ["gate_up_proj" if spy.has_gate else "up_proj", "down_proj"]
     names += [f"{name}_bias" for name in names] if spy.has_bias else []
     if any(getattr(module, name).dtype not in FLOATS for name in names):
         raise Unreadable("its weights are quantised")
+    is_own = implementation not in _SHARED or not forward.__globals__["__name__"].startswith(_DISPATCHERS)
+    if is_own:
+        _watch_own_code(module, spy, {*names, "act_fn", "num_experts"})
     op, parameters, half = _gate(watcher, spy)
     experts = _Experts(op, names, spy.is_transposed, half)
     values = ", ".join(f"{name!r}: {node.variable}" for name, node in parameters.items())
     parameters_of = source.function([f"return {{{values}}}"], is_guarded=False)
-    apart(functools.partial(_probe, module, experts, parameters_of, half or _PROBE_WIDTH))
+    apart(functools.partial(_probe, module, experts, parameters_of, half or _PROBE_WIDTH, is_own))
 
     arguments = tuple(inspect.signature(forward).parameters)[1:]
     steps = [

@@ -80,6 +80,63 @@ def test_a_factor_around_the_experts_counts():
     assert_same(patched, plain, *routed(), is_fused=False)
 
 
+class Extended(Qwen3MoeExperts):
+    def __init__(self, config):
+        super().__init__(config)
+        self.drop, self.calls, self.log, config.factor = nn.Dropout(0.5), 0, [], 1.0
+
+
+class Dropping(Extended):
+    def forward(self, x, ids, probs):
+        return self.drop(super().forward(x, ids, probs))
+
+
+class RarelyDropping(Extended):
+    def forward(self, x, ids, probs):
+        return F.dropout(super().forward(x, ids, probs), 1e-6)
+
+
+class Counting(Extended):
+    def count(self):
+        self.calls += 1
+
+    def forward(self, x, ids, probs):
+        self.count()
+        return super().forward(x, ids, probs)
+
+
+class Logging(Extended):
+    def forward(self, x, ids, probs):
+        self.log.append(ids)
+        return super().forward(x, ids, probs)
+
+
+class Detaching(Extended):
+    def forward(self, x, ids, probs):
+        return super().forward(x, ids, probs.detach())
+
+
+@pytest.mark.parametrize("kind", [Dropping, RarelyDropping, Counting, Logging, Detaching])
+def test_a_subclass_whose_values_hide_what_it_does_is_left(kind):
+    patched, plain, report = twins(experts("batched_mm", kind).eval())
+    assert "" in report.skipped
+    assert_same(patched.train(), plain.train(), *routed(), is_fused=False)
+    assert (patched.calls, len(patched.log)) == (plain.calls, len(plain.log))
+
+
+class Configured(Extended):
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x, ids, probs):
+        return self.config.factor * super().forward(x, ids, probs)
+
+
+def test_a_factor_in_the_config_counts():
+    patched, plain, report = twins(experts("batched_mm", Configured))
+    patched.config.factor = plain.config.factor = 2.0
+    inputs = routed()
+    assert report.fused and torch.equal(patched(*inputs), plain(*inputs))
+
+
 @use_experts_implementation
 class Learning(nn.Module):
     def __init__(self, config):
