@@ -23,6 +23,7 @@ from .pointwise import is_pointwise
 from .probing import agree, apart, random
 from .rebinding import function_of, with_globals
 from .regions import region_ending_at, users_of, without_unused_facts
+from .shapes import is_autocast
 from .source import STALE, Source, Unreadable, is_plain
 from .trace import Value
 from .watching import Watcher
@@ -68,6 +69,7 @@ class _Convolution:
         self._other_defaults = {name: value for name, value in defaults.items() if name not in names}
         self._ignores_keywords = any(slot.kind is slot.VAR_KEYWORD and not _uses(plain, slot.name) for slot in slots)
         self._readings: dict[tuple[Any, ...], Any] = {}
+        self._casts_back = True  # otherwise autocast picks the result's dtype
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
@@ -76,7 +78,7 @@ class _Convolution:
         is_usual = len(args) <= len(self._names) and is_plain(activation) and self._are_usual(kwargs)
         if is_usual and self._fits(x, state, weight, bias):
             op = self._op((activation, weight.shape[1], bias is None))  # type: ignore[union-attr]
-            if op is not STALE:
+            if op is not STALE and (self._casts_back or not is_autocast(x)):  # type: ignore[arg-type]
                 return _fused(op, x, state, weight, bias)  # type: ignore[arg-type]
         return self._original(*args, **kwargs)
 
@@ -137,6 +139,7 @@ class _Convolution:
         result = watcher.run(self._plain, *tensors, *[None] * lacks_bias, activation)._node
         nodes = without_unused_facts(trace.nodes, [result])
         steps = [node for node in nodes if node.kind != "fact" and node.name not in _LINEAR]
+        self._casts_back &= any(s.name == "to" and "conv1d" in {each.name for each in s.ancestors} for s in steps)
         if all(step.name == "to" and is_pointwise(step, trace.dtypes) for step in steps):
             return None
         if is_pointwise(result, trace.dtypes):

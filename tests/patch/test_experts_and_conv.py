@@ -209,6 +209,11 @@ def test_another_function_under_the_same_name(function, monkeypatch):
     assert torch.equal(patched(x), plain(x))
 
 
+def test_a_convolution_whose_dtype_autocast_picks(device):
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(*twins(Mixer().to(device))[:2], torch.randn(2, 6, 7, device=device), is_fused=False)
+
+
 def test_other_modules_keep_the_function():
     _, plain, _ = twins(Mixer())
     with counted_ops() as count:
