@@ -1,5 +1,6 @@
 """A copy of a function in which some globals are other objects. The Python module, which all models share, is kept."""
 
+import dis
 import inspect
 import types
 from collections.abc import Callable
@@ -44,7 +45,8 @@ def with_globals(function: Any, substitute: Callable[[dict[str, Any], str], Any]
         cells = tuple(types.CellType(inner) if is_inner else cell for cell, is_inner in zip(cells, holds, strict=True))
     else:
         own = {name: new for name in code.co_names if name in names and (new := substitute(names, name)) is not None}
-        if not own:
+        # The copy's assignment to a global would not reach the Python module.
+        if not own or any(each.opname == "STORE_GLOBAL" for each in dis.get_instructions(code)):
             return None
         code, names = code.replace(), _Overlay(own, names)  # Python specialises a code object for its globals
     copy = types.FunctionType(code, names, function.__name__, function.__defaults__, cells)

@@ -214,6 +214,23 @@ def test_a_convolution_whose_dtype_autocast_picks(device):
         assert_same(*twins(Mixer().to(device))[:2], torch.randn(2, 6, 7, device=device), is_fused=False)
 
 
+STEPS = 0
+
+
+class CountingMixer(Mixer):
+    def forward(self, x):
+        global STEPS
+        STEPS += 1
+        return convolve(x, self.conv.weight.squeeze(1))
+
+
+def test_a_forward_that_assigns_to_a_global_is_left():
+    patched, _, report = twins(CountingMixer())
+    before = STEPS
+    patched(torch.randn(2, 6, 7))
+    assert "" in report.skipped and before + 1 == STEPS
+
+
 def test_other_modules_keep_the_function():
     _, plain, _ = twins(Mixer())
     with counted_ops() as count:
