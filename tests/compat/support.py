@@ -33,3 +33,9 @@ def assert_same_results(ours, theirs, share):
         torch.testing.assert_close(
             ours[name], expected, rtol=0, atol=share * largest, msg=lambda text, name=name: f"{name}: {text}"
         )
+
+
+def logits_and_gradients(model, tokens):
+    output = model(tokens, labels=tokens)
+    output.loss.backward()
+    return {"logits": output.logits.detach()} | {name: weight.grad for name, weight in model.named_parameters()}

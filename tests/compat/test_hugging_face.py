@@ -1,14 +1,10 @@
-"""`ca.get` against Hugging Face's activations, and our ops inside its models."""
-
-import copy
+"""`ca.get` against Hugging Face's activations."""
 
 import pytest
 import torch
 from transformers.activations import ACT2CLS, ACT2FN
 
 import cupy_act as ca
-from examples import hugging_face as example
-from tests.compat.support import assert_same_results
 from tests.support.cases import SUBJECTS
 
 
@@ -39,26 +35,3 @@ def test_get_refuses_other_names(name):
 def test_get_refuses_what_is_no_string(name):
     with pytest.raises(TypeError, match=f"get: name must be a string, got {type(name).__name__}"):
         ca.get(name)
-
-
-@pytest.mark.parametrize("kind", example.MODELS)
-def test_a_model_keeps_its_logits_and_gradients(kind, device, monkeypatch):
-    original = example.random_model(kind).to(device)
-    fused = copy.deepcopy(original)
-    example.fuse_activations(fused)
-    assert list(fused.state_dict()) == list(original.state_dict())
-
-    inputs, call = [], ca.Op.__call__
-    monkeypatch.setattr(ca.Op, "__call__", lambda op, x, *up: inputs.append(x.detach()) or call(op, x, *up))
-    tokens = torch.randint(original.config.vocab_size, (2, 12), device=device)
-    ours, theirs = example.logits_and_gradients(fused, tokens), example.logits_and_gradients(original, tokens)
-    assert len(inputs) == original.config.num_hidden_layers
-    assert inputs[0].max() > 7, "gpt-oss's clamp must act"
-    assert_same_results(ours, theirs, 1e-4)
-
-
-def test_the_example_runs(capsys):
-    example.main()
-    lines = capsys.readouterr().out.splitlines()
-    assert [line.split(":")[0] for line in lines] == ["llama", "gpt_oss", "qwen3_moe"]
-    assert all(float(line.split("at most ")[1].split()[0]) < 1e-4 for line in lines)

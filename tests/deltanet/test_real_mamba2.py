@@ -10,8 +10,7 @@ import torch
 
 import cupy_act as ca
 from cupy_act.compat.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
-from examples.hugging_face import logits_and_gradients
-from tests.compat.support import assert_same_results
+from tests.compat.support import assert_same_results, logits_and_gradients
 
 LAYERS = 2
 SHARE = 1e-4

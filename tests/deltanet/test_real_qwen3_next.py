@@ -10,8 +10,7 @@ import torch
 
 import cupy_act as ca
 from examples.gated_deltanet import GDN
-from examples.hugging_face import logits_and_gradients
-from tests.compat.support import assert_same_results
+from tests.compat.support import assert_same_results, logits_and_gradients
 
 HIDDEN, KEY_HEADS, VALUE_HEADS, K, V, TAPS = 32, 2, 4, 8, 16, 4
 LAYERS = ["linear_attention", "full_attention", "linear_attention"]

@@ -83,7 +83,7 @@ def test_the_report_in_a_notebook():
         (("norm", "conv"), {"rms_norm", "gated_rms_norm", "causal_conv1d"}),
         ((), set()),
     ],
-    ids=str,
+    ids=["text", "list", "tuple", "empty"],
 )
 def test_only(only, ops):
     model = hybrid()
