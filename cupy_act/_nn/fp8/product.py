@@ -79,7 +79,7 @@ def require_product(layer: str, device: torch.device, format: FP8) -> None:
 
 def product(a: Operand, b: Operand, dtype: torch.dtype, *, is_forward: bool = False) -> Tensor:
     """a times the transpose of b."""
-    # `torch._scaled_mm` guesses the scaling from shapes, and misreads squares whose number is no multiple of 4.
+    # The older `_scaled_mm` guesses the scaling from shapes, and misreads squares whose number is no multiple of 4.
     scaled_mm = F.scaled_mm if a.data.is_cuda else from_dequantized
     lacks_float32 = a.data.is_cuda and dtype == torch.float32 and not _card(a.data.device)[1]
     return scaled_mm(
