@@ -122,7 +122,7 @@ class Job:
             self._check_values("the transposed data", values("t_")[:, rows], y.t())
         if self.backward:
             check_norm("drow_scale", results["row_scale"][rows], exact["row_scale"], BF16)
-        if self.bias:
+        if self.backward and self.bias:
             check_norm("dbias", results["bias"], reference.bias_gradient(self.op, arrays, **self.options), BF16)
 
     def _check_values(self, name: str, got: torch.Tensor, y: torch.Tensor) -> None:
