@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .constants import is_dynamo
+
 Arrays = dict[str, Any]
 Runner = Callable[[str, Arrays, Arrays], Arrays]  # a call's text, its inputs and the caller's buffers, to its results
 
@@ -17,6 +19,10 @@ RUNNERS: dict[type, Runner] = {}
 
 def framework_of(value: object) -> str:
     """The name of the adapter's module. Numbers and lists go to NumPy."""
+    if is_dynamo():  # beside a graph break it traces each function by itself, and must not reach sys.modules
+        from .dynamo import outside_the_graph
+
+        return outside_the_graph(framework_of, value)
     for name, array_type in _ARRAY_TYPES.items():
         if isinstance(value, getattr(sys.modules.get(name), array_type, ())):
             return name

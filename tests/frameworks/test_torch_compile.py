@@ -1,11 +1,15 @@
 """torch.compile, always as one graph."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.variables.builder import VariableBuilder
 
 import cupy_act as ca
+from cupy_act._frameworks import registry
 from tests.frameworks.torch_support import (
     assert_right,
     check_autograd,
@@ -235,6 +239,17 @@ def test_a_numpy_scalar_option_runs_outside_the_graph_and_is_never_stale():
     compiled = torch.compile(clamped, backend="aot_eager")
     for limit in (np.float64(3), np.float64(5), np.float32(7), np.int64(3)):
         assert torch.equal(compiled(x, limit), clamped(x, float(limit)))
+
+
+def test_the_first_call_beside_a_graph_break_hides_the_loaded_modules_from_dynamo(monkeypatch):
+    """Dynamo would copy `sys.modules`, and fail if anything were imported meanwhile."""
+    x, copied, wrap = torch.full((1, 2), 20.0), [], VariableBuilder._wrap
+    expected = ca.swiglu(x, limit=3)
+    monkeypatch.delitem(registry.RUNNERS, torch.Tensor)
+    monkeypatch.setattr(VariableBuilder, "_wrap", lambda self, value: copied.append(value) or wrap(self, value))
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(lambda x, at: ca.swiglu(x, limit=at), backend="eager")(x, np.float64(3)), expected)
+    assert copied and not any(value is sys.modules for value in copied)
 
 
 def test_a_list_of_tensors_does_not_lose_their_gradient():
