@@ -28,6 +28,10 @@ class Tuning(NamedTuple):
 UNARY = Tuning(turns=8, turns_ahead=7, resident=768)
 GATED = Tuning(turns=4, turns_ahead=1, resident=1024)
 BACKWARD = Tuning(turns=4, turns_ahead=1, resident=1024, planes=2)
+# With a bias, loading only one row ahead takes twice the time, and backward's sums need more than 64 registers.
+GATED_WITH_BIAS = Tuning(turns=4, turns_ahead=3, resident=1024)
+BACKWARD_WITH_BIAS = Tuning(turns=8, turns_ahead=2, resident=768, planes=2)
+MIXED_RUNS = Tuning(turns=4, turns_ahead=3, resident=1024, planes=2)  # a packed dx as one part
 
 _ACROSS = SIDE // PART_SIZE
 _PLANE_BYTES = 16 * _ACROSS * SIDE
@@ -41,7 +45,7 @@ class Squares:
         self._is_backward, self._has_whole_runs = "dy" in operands.given, parts.has_whole_runs(operands, stores)
         run = parts.packed_run(operands)
         self._short_run = run if run in (1, 2, 4) else 0  # a thread's columns of dx then are whole pairs
-        self._tuning = BACKWARD if self._is_backward else GATED if operands.formula.gated else UNARY
+        self._tuning = self._choose_tuning()
         x = operands.given["x"].shape
         self._slabs, self._slab_rows = math.prod(x[:-2]), math.prod(x[-2:-1])
         by_slab = any(store.copy.is_transposed or store.format.block == "square" for store in stores.all)
@@ -52,6 +56,12 @@ class Squares:
             operands.given.get("row_counts"), self._slabs, self._slab_rows, SIDE, least=1
         )
         self.tiles = self._tiles()
+
+    def _choose_tuning(self) -> Tuning:
+        has_bias = "bias" in self.operands.given
+        if self._is_backward:
+            return MIXED_RUNS if not self._has_whole_runs else BACKWARD_WITH_BIAS if has_bias else BACKWARD
+        return UNARY if not self.operands.formula.gated else GATED_WITH_BIAS if has_bias else GATED
 
     def _tiles(self) -> Tiling:
         operands, tuning = self.operands, self._tuning
