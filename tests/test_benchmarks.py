@@ -213,11 +213,14 @@ def publish_into(folder, results):
 
 
 def test_every_suite_has_its_place_in_the_manual():
-    marked = {match[2] for match in publish.MARKED.finditer((ROOT / "docs/performance.md").read_text())}
-    assert marked == {*SUITES, "machine", "ties"}
+    assert [suite for suite in SUITES if f"`{suite}`" not in (ROOT / "docs/benchmarks.md").read_text()] == []
+    marked = {match[2] for page in publish.PAGES for match in publish.MARKED.finditer((ROOT / page).read_text())}
+    assert marked == {*sections.TABLES, "machine", "ties", "chart"}
+    measured = {case["name"] for case in json.loads((ROOT / "benchmarks/results/h100.json").read_text())["cases"]}
+    assert {name for titles in sections.TABLES.values() for name in titles.values()} <= measured
 
 
-def test_publishing_shows_misses_and_losses_and_can_be_repeated(tmp_path):
+def test_publishing_shows_misses_and_losses_and_can_be_repeated(tmp_path, capsys):
     def case(name, ours):
         rivals, targets = (constant("liger", 100),), (times_fastest_peer(1.02),)
         return Case(
@@ -231,10 +234,11 @@ def test_publishing_shows_misses_and_losses_and_can_be_repeated(tmp_path):
     report.save()
 
     readme, performance = publish_into(tmp_path, report.json_path)
-    assert "| Forward | 101.0 | 99% | 100.0 (liger) |" in readme
-    assert "3 comparisons: 2 tied, 1 lost" in readme
-    assert "| forward, separate | 2 | 66.7% to 101.0% | 0.99 to 1.50 | 1 |" in performance
-    assert "| `32768x2048/fwd/separate/limit` | µs | 150.0 | 100.0 | 66.7% | 1.50 | **missed <=1.02x** |" in performance
+    assert "| Forward | 101 µs | 100 µs (Liger) | 1.01, a tie | 99% |" in readme
+    assert "| `swiglu` | 3 | 0 | 2 | 1 | 1 | 1.50 times Liger |" in performance
+    publish.main([str(report.json_path), "--show", "swiglu"])
+    suite = capsys.readouterr().out
+    assert "| `32768x2048/fwd/separate/limit` | µs | 150.0 | 100.0 | 66.7% | 1.50 | **missed <=1.02x** |" in suite
     assert (tmp_path / "docs/benchmark.png").exists()
     assert publish_into(tmp_path, report.json_path) == [readme, performance]
     with pytest.raises(SystemExit):
