@@ -22,7 +22,7 @@ def test_name_and_kind(name):
     op = ca.get(name)
     assert (op.name, op.is_gated) == (name, SUBJECTS[name].gated)
     assert name in repr(op)
-    assert op == getattr(ca, name, op)  # test_public_surface.py says which are attributes
+    assert op == getattr(ca, name, op)  # package/test_public_surface.py says which are attributes
 
 
 @pytest.mark.parametrize(("unary", "gated"), GATED_NAMES.items())

@@ -14,7 +14,7 @@ from cupy_act import __main__ as demo
 from cupy_act._cuda import gpu, install
 from tests.emulator import driver_library
 from tests.emulator.nvrtc import kernels_of
-from tests.test_compile import main_job
+from tests.kernels.test_compile import main_job
 
 # What these releases answer to nvrtcGetSupportedArchs, from sm_75 on.
 HOPPER = (75, 80, 86, 87, 89, 90)

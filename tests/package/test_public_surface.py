@@ -1,6 +1,6 @@
 """Released names and signatures. A line may be added here, but none may change or go.
 
-The signatures of the drop-in functions are pinned in compat/test_signatures.py, and saved files in test_stored.py.
+The signatures of the drop-in functions are pinned in tests/compat/test_signatures.py, saved files in test_stored.py.
 """
 
 import ast

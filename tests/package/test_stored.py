@@ -18,7 +18,7 @@ from tests.support import processes
 from tests.support.backends import Torch
 from tests.support.cases import SWIGLU
 
-STORED = Path(__file__).parent / "data" / "stored"
+STORED = Path(__file__).parents[1] / "data" / "stored"
 GPT_OSS = ca.swiglu_oai.with_options(interleave=1, limit=1.5)
 STAR = ca.define("star_relu", lambda x, s, b: s * ca.math.relu(x) ** 2 + b, s=0.8944, b=-0.4472)
 

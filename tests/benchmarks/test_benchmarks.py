@@ -26,7 +26,7 @@ from benchmarks.publish import sections
 from benchmarks.report import Report
 from benchmarks.suites import SUITES, sweep
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 BENCH = Bench(smoke=True)
 BACKWARD = Call("swiglu", (6, 64), backward=True, bias=True)
 # Their Triton kernels cannot run on the CPU.

@@ -9,7 +9,7 @@ import torch
 
 from tests.nn import plain
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.bridge

@@ -9,7 +9,7 @@ import cupy_act as ca
 from cupy_act import __main__ as demo
 from cupy_act._cuda import install
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def run_demo(*hidden_modules, **environment):
