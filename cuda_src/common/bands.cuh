@@ -75,7 +75,9 @@ template <class Offsets> struct GroupBands {
     return offsets.load(Row<Index>{expert}).template get<Index>();
   }
 
-  template <class Index> DEVICE Index first_band(Index expert) const { return (offset(expert) >> log2_height) + expert; }
+  template <class Index> DEVICE Index first_band(Index expert) const {
+    return (offset(expert) >> log2_height) + expert;
+  }
 
   template <class Index> DEVICE Band<Index> find(Index number, Index rows) const {
     Index expert = 0;

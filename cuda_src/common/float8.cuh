@@ -25,7 +25,8 @@ template <class T> DEVICE u32 round_to_float8(float value) {
   if (size < power_of_two(1 - T::bias))  // adding a number whose ulp is the subnormal step does the rounding
     code = float_bits(size + power_of_two(1 - T::bias + dropped)) & 0xff;
   else
-    code = ((bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped) - ((127 - T::bias) << T::mantissa_bits);
+    code =
+        ((bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped) - ((127 - T::bias) << T::mantissa_bits);
   return code | (float_bits(value) >> 24 & 0x80);
 }
 

@@ -10,8 +10,10 @@
 #else
 #define MOST_RESIDENT 1536
 #endif
+// clang-format off
 #define LAUNCH_BOUNDS(threads, blocks) \
   __launch_bounds__(threads, threads * blocks > MOST_RESIDENT ? MOST_RESIDENT / threads : blocks)
+// clang-format on
 
 // From sm_90 on a kernel is launched while the one before it ends, and must wait here before it touches memory.
 DEVICE void await_earlier_kernels() {
@@ -28,7 +30,8 @@ template <int Bytes> DEVICE Bits<Bytes> load_bits(const char* from) {
   u32* w = bits.word;
   if constexpr (Bytes == 16)
     asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
   else if constexpr (Bytes == 8) asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
   else if constexpr (Bytes == 4) asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
   else if constexpr (Bytes == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(from));
@@ -94,7 +97,8 @@ DEVICE u32 pack_halves(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
 #else
   asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
-      : "=r"(bits) : "f"(low), "f"(high));
+      : "=r"(bits)
+      : "f"(low), "f"(high));
 #endif
   return bits;
 }

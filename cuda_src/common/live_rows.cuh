@@ -1,7 +1,8 @@
 // Bands for calls that leave their padding rows alone, and so need visit only the live ones.
 //
 // The live rows are counted through, group after group: a row's number in that count is its rank. A group's offset is
-// the rank of its first row. Groups lie in slabs of `slab_rows`, or if that is 0 one after another, so that rank is row.
+// the rank of its first row. Groups lie in slabs of `slab_rows`, or if that is 0 one after another, so that rank is
+// row.
 #pragma once
 #include "common/bands.cuh"
 #include "common/offsets.cuh"
@@ -11,7 +12,9 @@ template <class Values> struct PreparedOffsets {
   Values values;
 
   template <class Index> DEVICE void prepare(Index, Index, Index) const {}
-  template <class Index> DEVICE Index at(Index group) const { return values.load(Row<Index>{group}).template get<Index>(); }
+  template <class Index> DEVICE Index at(Index group) const {
+    return values.load(Row<Index>{group}).template get<Index>();
+  }
 };
 
 // Offsets of a few groups, which each block works out for itself. That spares a launch.
@@ -24,7 +27,8 @@ template <class Counts, int Batch> struct OwnOffsets {
     if (thread == 0) table[0] = 0;
     if (thread < warp_size) {
       auto join = [&](Index a, Index b) { return lesser(a + b, rows); };
-      scan_counts<Batch>(counts, Index(0), groups, most, Index(0), join, [&](Index i, Index end) { table[i + 1] = end; });
+      scan_counts<Batch>(counts, Index(0), groups, most, Index(0), join,
+                         [&](Index i, Index end) { table[i + 1] = end; });
     }
     block_barrier();
   }
@@ -37,7 +41,8 @@ template <class Index> struct Cursor {
   Index group, end, shift;  // end: the next group's offset; shift: from a rank to its row
 };
 
-// As many bands as the card runs at once. They take turns down the ranks, blockDim.y at a time, so all get the same work.
+// As many bands as the card runs at once. They take turns down the ranks, blockDim.y at a time, so all get the same
+// work.
 template <class Offsets, bool InSlabs, bool PerExpert> struct LiveRows {
   static constexpr bool per_expert = PerExpert;
   Divisor together;

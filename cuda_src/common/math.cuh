@@ -96,8 +96,9 @@ template <class T> DEVICE Curve<T> normal_cdf(T a) {
     // A minimax fit of Phi(-|a|) / bell, so the tail keeps its relative accuracy and shares the density's exp.
     // Its error is 2.4e-7 up to |a| = 3 and 5e-6 up to 13.5.
     T t = reciprocal(1 + 0.26f * magnitude(a));
-    T tail = bell * t * polynomial(t, 0.103481972f, 0.10765404f, 0.0708290192f, 0.172855411f, -0.115221191f,
-                                   0.235021829f, -0.074621196f);
+    T tail = bell * t *
+             polynomial(t, 0.103481972f, 0.10765404f, 0.0708290192f, 0.172855411f, -0.115221191f, 0.235021829f,
+                        -0.074621196f);
     return {a < 0 ? tail : 1 - tail, density};
   }
 }

@@ -64,7 +64,9 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
 
   // For arrays with one value per row.
   template <class R> DEVICE Loaded<T, 1, 1> load(const R& row) const { return {{load_bits<sizeof(T)>(start(row))}}; }
-  template <class R, class Math> DEVICE void store(const R& row, Math value) const { store_value<T>(start(row), value); }
+  template <class R, class Math> DEVICE void store(const R& row, Math value) const {
+    store_value<T>(start(row), value);
+  }
 
   // Columns past the end of the row hold any value.
   template <class L, class R, class Map = SameColumn>

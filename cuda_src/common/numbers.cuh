@@ -3,9 +3,15 @@
 #include "common/float4.cuh"
 #include "common/float8.cuh"
 
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-struct e8m0 { u8 bits; };  // a float's exponent field, except that 0 stands for 2^-127 and 255 for NaN
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+struct e8m0 {
+  u8 bits;  // a float's exponent field, except that 0 stands for 2^-127 and 255 for NaN
+};
 
 DEVICE float e8m0_to_float(u32 byte) { return bits_float(byte << 23 | u32(byte == 0 || byte == 255) << 22); }
 

@@ -9,7 +9,8 @@ struct Add {
 
 // Over each aligned group of Lanes lanes; all of them get the result.
 template <int Lanes, class T, class Combine = Add> DEVICE T reduce_lanes(T value, Combine combine = {}) {
-  UNROLL for (int distance = Lanes / 2; distance; distance /= 2) value = combine(value, exchange_lanes(value, distance));
+  UNROLL for (int distance = Lanes / 2; distance; distance /= 2)
+    value = combine(value, exchange_lanes(value, distance));
   return value;
 }
 

@@ -81,7 +81,8 @@ template <class Index, int Rank> DEVICE Row<Index, Rank> square_of(Row<Index, Ra
 template <class Values> struct SquareScales {
   RowScales<Values> squares;
 
-  template <class Index, int Rank> DEVICE void store(const Row<Index, Rank>& where, Index row, Index block, float scale) const {
+  template <class Index, int Rank>
+  DEVICE void store(const Row<Index, Rank>& where, Index row, Index block, float scale) const {
     if (where.at[Rank - 1] % 128 == 0) squares.store(square_of(where), row, block, scale);
   }
 
@@ -138,6 +139,6 @@ template <class Bytes> struct SwizzledScales {
     if (block + 1 < blocks && row >= (-rows & 127)) return;
     i64 end = block + 1 == blocks ? (blocks + 3) & ~3ll : block + 1;
     _Pragma("unroll 1") for (i64 i = row; i < ((rows + 127) & ~127ll); i += rows)
-      _Pragma("unroll 1") for (i64 j = block + (i == row); j < end; ++j) bytes.store(at(i, j), 0.0f);
+        _Pragma("unroll 1") for (i64 j = block + (i == row); j < end; ++j) bytes.store(at(i, j), 0.0f);
   }
 };

@@ -49,8 +49,10 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
   using Code = typename F::Code;
   static constexpr Span span = F::span;
   static constexpr int lanes = D::lanes;
-  static constexpr bool has_amaxes = !same<Amaxes, Absent>, has_tensor_scale = span == Span::tensor || F::rounding == Rounding::e4m3;
-  static constexpr bool pools_lanes = D::finds_amax || span == Span::block, pools_row = span == Span::row && !has_amaxes;
+  static constexpr bool has_amaxes = !same<Amaxes, Absent>,
+                        has_tensor_scale = span == Span::tensor || F::rounding == Rounding::e4m3;
+  static constexpr bool pools_lanes = D::finds_amax || span == Span::block,
+                        pools_row = span == Span::row && !has_amaxes;
 
   alignas(8) Data data;
   alignas(8) Scales scales;
@@ -64,7 +66,9 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
     decltype(Tensor::given.load(Row<i32>())) given;
   };
 
-  template <class Index> static DEVICE Index block_of(Index column) { return F::block ? Index(u64(column) / F::block) : 0; }
+  template <class Index> static DEVICE Index block_of(Index column) {
+    return F::block ? Index(u64(column) / F::block) : 0;
+  }
 
   template <class L, class Index> DEVICE char* amax_address(const L& lane, Index row) const {
     if constexpr (span == Span::square) return amaxes.start(square_of(shape.split(row)), 4 * i64(block_of(lane.first)));
@@ -105,7 +109,8 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
   DEVICE void put_codes(const L& lane, const Where& where, const Math* values, float inverse) const {
     if constexpr (same<Code, e2m1>) {
       FloatPair pairs[L::size / 2];
-      auto code = [&](int i) { return multiply_unflushed(float(values[i]), inverse); };  // the least scales are subnormal
+      // The least scales are subnormal.
+      auto code = [&](int i) { return multiply_unflushed(float(values[i]), inverse); };
       UNROLL for (int i = 0; i < L::size; i += 2) pairs[i / 2] = {code(i), code(i + 1)};
       data.store(lane.in_pairs(), where, pairs);
     } else {
@@ -116,8 +121,9 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
   }
 
   // For a kernel that has split the row's number already. The values of a row that is not live are zeros.
-  template <class L, class Where, class Index, class Math>
-  DEVICE void put_at(const L& lane, const Where& where, Index row, const Math* values, u32 amax, const Known& known, bool is_live) const {
+  template <class L, class Where, class Index, class Math> DEVICE void put_at(const L& lane, const Where& where,
+                                                                              Index row, const Math* values, u32 amax,
+                                                                              const Known& known, bool is_live) const {
     bool leads = threadIdx.x % lanes == 0 && lane.has(0);
     if constexpr (D::finds_amax) {
       if (leads && amax > known.amax) raise_to(amax_address(lane, row), amax);
@@ -137,8 +143,8 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
     }
   }
 
-  template <class L, class Index, class Math>
-  DEVICE void put(const L& lane, Index row, const Math* values, u32 amax, const Known& known, bool is_live = true) const {
+  template <class L, class Index, class Math> DEVICE void put(const L& lane, Index row, const Math* values, u32 amax,
+                                                              const Known& known, bool is_live = true) const {
     put_at(lane, shape.split(row), row, values, amax, known, is_live);
   }
 };

@@ -3,8 +3,9 @@
 #pragma once
 #include "common/bands.cuh"
 
-// P gives Index, chunk, chunks, strip, ragged, stack, rows, width, tiles, bands and ahead. `strip` adjacent threads share
-// strip * chunks * chunk adjacent columns. Consecutive blocks go down `stack` bands, and then on to the next tile.
+// P gives Index, chunk, chunks, strip, ragged, stack, rows, width, tiles, bands and ahead. `strip` adjacent threads
+// share strip * chunks * chunk adjacent columns. Consecutive blocks go down `stack` bands, and then on to the next
+// tile.
 template <class P> struct Tile {
   using Index = typename P::Index;
   static constexpr bool clears = P::unrolls_rows || (P::interleaves && !P::loops);
@@ -12,7 +13,7 @@ template <class P> struct Tile {
   static constexpr int size = Columns::size;
 
   Index number, band_number, thread;  // thread: counted along the whole row
-  Index step;  // from one of the thread's rows to its next
+  Index step;                         // from one of the thread's rows to its next
   Band<Index> band;
   Columns lane;
 

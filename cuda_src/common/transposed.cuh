@@ -41,7 +41,9 @@ struct Transposed {
   Values values;
 
   static DEVICE int distance(u32 column) { return column * Height * size + column / Chunk * Skew; }
-  static DEVICE char* slot(u32 column, int line) { return shared_past_row_sums<char>() + At + distance(column) + line * size; }
+  static DEVICE char* slot(u32 column, int line) {
+    return shared_past_row_sums<char>() + At + distance(column) + line * size;
+  }
 
   // It reads shared memory only when a value is needed, so it can be made before the window is filled.
   template <class L> struct Parked {
@@ -98,7 +100,8 @@ struct Transposed {
 };
 
 template <class Array> inline constexpr bool is_transposed = false;
-template <class T, class Values, int... Sizes> inline constexpr bool is_transposed<Transposed<T, Values, Sizes...>> = true;
+template <class T, class Values, int... Sizes> inline constexpr bool is_transposed<Transposed<T, Values, Sizes...>> =
+    true;
 
 // Copies the window to shared memory, if the array is transposed. `meanwhile` runs while the loads are in flight.
 template <class Array, class W, class Meanwhile, class Map = SameColumn>
@@ -130,7 +133,8 @@ DEVICE void drain(const Array& array, const W& window, const Map& map = {}) {
   }
 }
 
-template <class Gate, class Up, class Map, class W> DEVICE void drain(const Pair<Gate, Up, Map>& pair, const W& window) {
+template <class Gate, class Up, class Map, class W>
+DEVICE void drain(const Pair<Gate, Up, Map>& pair, const W& window) {
   drain(pair.gates, window, pair.map());
   drain(pair.ups, window, pair.map());
 }

@@ -69,12 +69,14 @@ template <class P> struct Backward {
       if (tile.number == 0) p.row_is_live.store(Row<Index>{row}, in.is_live);
     } else if constexpr (P::has_dscale) {
       dscale = sum_over_row(dscale);
-      if (threadIdx.x == 0 && (in.is_live || (row < tile.band.end && !P::keep_dscale))) p.dscale.store(in.where, dscale);
+      if (threadIdx.x == 0 && (in.is_live || (row < tile.band.end && !P::keep_dscale)))
+        p.dscale.store(in.where, dscale);
     }
   }
 
   // Every thread of the block must call it. `dgate` and `dup` are filled for a live row.
-  template <class Band> DEVICE void compute(Index row, const RowInputs<P>& in, const Band& band, Math* dgate, Math* dup) {
+  template <class Band>
+  DEVICE void compute(Index row, const RowInputs<P>& in, const Band& band, Math* dgate, Math* dup) {
     Math dscale = 0;
     if (in.is_live) dscale = live_row(in, band, dgate, dup);
     else if (P::has_padding && row < tile.band.end) padding_row(in);
@@ -96,9 +98,12 @@ template <class P> struct Backward {
 template <class P> DEVICE void activation_backward(const P& p) {
   using Index = typename P::Index;
   Backward<P> work(p);
-  for_each_input(p, work.tile, [&](Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
-    typename P::Math dgate[Tile<P>::size], dup[Tile<P>::size];
-    work.compute(row, in, band, dgate, dup);
-  }, p.dx, p.y);
+  for_each_input(
+      p, work.tile,
+      [&](Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
+        typename P::Math dgate[Tile<P>::size], dup[Tile<P>::size];
+        work.compute(row, in, band, dgate, dup);
+      },
+      p.dx, p.y);
   work.finish_band();
 }

@@ -14,9 +14,12 @@ template <class P> DEVICE void save_input(const P& p, const Tile<P>& tile, const
 
 template <class P> DEVICE void activation_forward(const P& p) {
   Tile<P> tile(p);
-  for_each_result(p, tile, [&](typename P::Index row, const RowInputs<P>& in, const typename P::Math* y) {
-    if (row >= tile.band.end) return;
-    if (in.is_live || !P::keep_y) p.y.store(tile.lane, in.where, y);
-    if constexpr (P::has_saved) save_input(p, tile, in);
-  }, p.y, p.saved);
+  for_each_result(
+      p, tile,
+      [&](typename P::Index row, const RowInputs<P>& in, const typename P::Math* y) {
+        if (row >= tile.band.end) return;
+        if (in.is_live || !P::keep_y) p.y.store(tile.lane, in.where, y);
+        if constexpr (P::has_saved) save_input(p, tile, in);
+      },
+      p.y, p.saved);
 }

@@ -88,8 +88,8 @@ template <class P> struct Convolution {
   }
 
   // The gradient of the oldest x in the window, whose time is t. The new history may hold that x too.
-  template <class Array, class R>
-  DEVICE void store_gradient(const Array& array, const Columns& columns, R row, const Piece<Index>& piece, Index t) const {
+  template <class Array, class R> DEVICE void store_gradient(const Array& array, const Columns& columns, R row,
+                                                             const Piece<Index>& piece, Index t) const {
     Math dx[size] = {};
     if constexpr (P::has_dhistory_out) {
       Index moved_to = t - piece.stop + Index(p.history_length);

@@ -83,7 +83,8 @@ template <class P> struct AlongTime {
     }
   }
 
-  DEVICE void compute(const Sequence& s, Index t, const Run& loaded, Math (&y)[channels][run], Math (&dx)[channels][run]) {
+  DEVICE void compute(const Sequence& s, Index t, const Run& loaded, Math (&y)[channels][run],
+                      Math (&dx)[channels][run]) {
     Id ids[window] = {};
     if constexpr (P::has_ids) {
       UNROLL for (int j = 0; j < window; ++j) {
@@ -120,7 +121,8 @@ template <class P> struct AlongTime {
         UNROLL for (int i = 0; i < run; ++i) {
           dx[c][i] = 0;
           UNROLL for (int k = 0; k < taps; ++k)
-            if (tap_counts<P>(ids[reach + i], ids[2 * reach + i - k])) dx[c][i] += filter.weight[k][c] * dz[i + reach - k];
+            if (tap_counts<P>(ids[reach + i], ids[2 * reach + i - k]))
+              dx[c][i] += filter.weight[k][c] * dz[i + reach - k];
         }
         join_histories(s, t, c, dx[c]);
       }

@@ -3,7 +3,8 @@
 #include "common/scales.cuh"
 #include "common/tile.cuh"
 
-template <class P, class L, class Where> DEVICE void load_codes(const P& p, const L& lane, const Where& where, float* codes) {
+template <class P, class L, class Where>
+DEVICE void load_codes(const P& p, const L& lane, const Where& where, float* codes) {
   if constexpr (P::in_pairs) {
     auto bytes = p.data.load(lane.in_pairs(), where);
     UNROLL for (int i = 0; i < L::size; ++i) codes[i] = e2m1_to_float(bytes.template get<u32>(i / 2) >> i % 2 * 4);

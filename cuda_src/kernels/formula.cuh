@@ -130,7 +130,8 @@ template <class P> struct RowInputs {
 };
 
 template <bool LargeAngles = false, class P, class Band>
-DEVICE void compute_row(const P& p, const Tile<P>& tile, const RowInputs<P>& in, const Band& band, typename P::Math* y) {
+DEVICE void compute_row(const P& p, const Tile<P>& tile, const RowInputs<P>& in, const Band& band,
+                        typename P::Math* y) {
   if constexpr (!LargeAngles && decltype(band.function)::has_angles) {
     if (has_large_angle(p, tile, in.x, band)) return compute_row<true>(p, tile, in, band, y);
   }
@@ -202,7 +203,8 @@ DEVICE void for_each_window(const P& p, const Tile<P>& tile, Use use, const Resu
   block_barrier();  // shared memory is free again
 }
 
-template <class P> using BandInputsOf = decltype(band_inputs(*static_cast<P*>(nullptr), *static_cast<Tile<P>*>(nullptr)));
+template <class P> using BandInputsOf =
+    decltype(band_inputs(*static_cast<P*>(nullptr), *static_cast<Tile<P>*>(nullptr)));
 
 // Calls use(row, its inputs, its band's inputs) for each of the thread's rows, by the rules of Tile::for_each_row.
 // `results` are the arrays that `use` stores rows into, and that may pass through shared memory.
@@ -223,9 +225,12 @@ DEVICE void for_each_input(const P& p, const Tile<P>& tile, Use use, const Resul
 // Calls use(row, inputs, y) for each of the thread's rows, with y unrounded, and zero where the row is not live.
 template <class P, class Use, class... Results>
 DEVICE void for_each_result(const P& p, const Tile<P>& tile, Use use, const Results&... results) {
-  for_each_input(p, tile, [&](typename P::Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
-    typename P::Math y[Tile<P>::size] = {};
-    if (in.is_live) compute_row(p, tile, in, band, y);
-    use(row, in, y);
-  }, results...);
+  for_each_input(
+      p, tile,
+      [&](typename P::Index row, const RowInputs<P>& in, const BandInputsOf<P>& band) {
+        typename P::Math y[Tile<P>::size] = {};
+        if (in.is_live) compute_row(p, tile, in, band, y);
+        use(row, in, y);
+      },
+      results...);
 }

@@ -7,7 +7,9 @@ template <class P> DEVICE void norm(const P& p) {
   using Math = typename P::Math;
   constexpr int size = Tile<P>::size;
   // Results are stored a chunk at a time, so that few wait in registers. Very short chunks are stored all at once.
+  // clang-format off
   using Part = Lane<Index, P::chunk, P::chunk < 4 ? P::chunks : 1, P::strip * P::chunk, P::ragged>;
+  // clang-format on
   NormTile<P> tile(p);
   // A wide row and its gate fill the registers, so the forward pass loads the weights only after the sums.
   constexpr bool weights_wait = P::has_gate && !P::has_dy && P::row_spans_warps && P::chunks > 2;
@@ -22,7 +24,7 @@ template <class P> DEVICE void norm(const P& p) {
     if constexpr (!P::has_row_sums) sums = sum_over_row(tile, sums);
     if (row >= tile.band.end) return;
     if constexpr (P::holds_one_row) tile.prefetch(p, row);  // any sooner, and two rows would wait in the cache
-    if constexpr (P::has_zero) {  // the plan passes a zero where registers are short
+    if constexpr (P::has_zero) {                            // the plan passes a zero where registers are short
       forget_decoded(in.x, p.zero), forget_decoded(in.gate, p.zero), forget_decoded(in.dy, p.zero);
       if constexpr (P::has_dy) forget_decoded(weights, p.zero);
     }

@@ -24,7 +24,8 @@ template <class P> struct NormTile : Tile<P> {
       down = Index(threadIdx.y % P::slice_rows);
       this->lane.first += Index(threadIdx.y / P::slice_rows * blockDim.x) * this->size;
       this->step = Index(p.step);
-      if constexpr (P::loops) this->band.live_end = this->band.end = Index(p.rows);  // the blocks take turns down all rows
+      if constexpr (P::loops)
+        this->band.live_end = this->band.end = Index(p.rows);  // the blocks take turns down all rows
     }
   }
 

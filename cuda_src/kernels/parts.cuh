@@ -44,7 +44,8 @@ template <class P> struct PartsOfRow {
     up_known = row_store<1>(p).fetch(lanes[1], row, exists);
   }
 
-  template <class Math> DEVICE void put(const P& p, const Math (&values)[2][part_size], const u32 (&amax)[2], bool is_live) const {
+  template <class Math>
+  DEVICE void put(const P& p, const Math (&values)[2][part_size], const u32 (&amax)[2], bool is_live) const {
     if (!exists) return;
     row_store<0>(p).put(lanes[0], row, values[0], amax[0], known, is_live);
     row_store<1>(p).put(lanes[1], row, values[1], amax[1], up_known, is_live);

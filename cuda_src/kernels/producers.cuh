@@ -11,7 +11,8 @@ template <class P> struct Forward {
 
   DEVICE explicit Forward(const P& p) : p(p), tile(p) {}
 
-  template <class Band, class Math> DEVICE void compute(typename P::Index, const RowInputs<P>& in, const Band& band, Math* y, Math*) {
+  template <class Band, class Math>
+  DEVICE void compute(typename P::Index, const RowInputs<P>& in, const Band& band, Math* y, Math*) {
     if (in.is_live) compute_row(p, tile, in, band, y);
   }
 
@@ -33,7 +34,8 @@ template <class P> struct PackedGradient {
     if (!P::short_run) tile.lane.first = tile.lane.width;
   }
 
-  template <class Band> DEVICE void differentiate(const RowInputs<P>& in, const Band& band, int i, Math& dgate, Math& dup) const {
+  template <class Band>
+  DEVICE void differentiate(const RowInputs<P>& in, const Band& band, int i, Math& dgate, Math& dup) const {
     auto f = factors<true>(p, in.x, band, i);
     Math dy = in.scaled(in.dy.template get<Math>(i));
     dgate = f.gate_is_clamped ? 0 : f.by_gate() * dy;
@@ -44,7 +46,8 @@ template <class P> struct PackedGradient {
     if (!in.is_live) return;
     if constexpr (P::short_run) {
       using Runs = Woven<Absent, P::short_run, P::gate_first>;
-      UNROLL for (int i = 0; i < size; ++i) differentiate(in, band, i, dx[Runs::position(i, true)], dx[Runs::position(i, false)]);
+      UNROLL for (int i = 0; i < size; ++i)
+        differentiate(in, band, i, dx[Runs::position(i, true)], dx[Runs::position(i, false)]);
     } else {
       UNROLL for (int first = 0; first < part_size; first += size) {
         Index column = tile.thread * part_size + first, runs = p.packed_run.divide(column);

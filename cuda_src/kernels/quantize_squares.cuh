@@ -14,7 +14,9 @@ template <class Offsets> struct RowGroups {
   i64 experts, top_step;  // top_step: the largest power of two that is at most `experts`
   Offsets offsets;
 
-  template <class Index> DEVICE Index offset(Index expert) const { return offsets.load(Row<Index>{expert}).template get<Index>(); }
+  template <class Index> DEVICE Index offset(Index expert) const {
+    return offsets.load(Row<Index>{expert}).template get<Index>();
+  }
 
   // Of a row past the last group too, which counts as the last expert's.
   template <class Index> DEVICE Index expert_of(Index row) const {
@@ -45,7 +47,8 @@ template <class P> struct Square {
     return shared_memory<char>() + 16 * ((packet % P::planes * side + line) * across + (place ^ line / column_size));
   }
 
-  // Writing a few bytes of a sector is faster once the L2 cache has the rest of it. A thread asks for one row and one column.
+  // Writing a few bytes of a sector is faster once the L2 cache has the rest of it. A thread asks for one row and one
+  // column.
   template <int Part> DEVICE void prefetch_scales(const P& p, const Tile<P>& tile) const {
     Index n = Index(threadIdx.y * across + threadIdx.x), width = Index(p.stored_width);
     if (n >= side) return;
@@ -55,11 +58,14 @@ template <class P> struct Square {
     }
     if constexpr (P::prefetches_column_scales) {
       Index column = stored_column<Part>(p, left + n);
-      if (column < width && top < Index(p.bands.slab_rows)) column_store<Part>(p).prefetch_scale(slab * width + column, top);
+      if (column < width && top < Index(p.bands.slab_rows))
+        column_store<Part>(p).prefetch_scale(slab * width + column, top);
     }
   }
 
-  DEVICE void park(int turn, int packet) const { store_shared(slot(packet, turn * down + threadIdx.y, threadIdx.x), held[turn][packet]); }
+  DEVICE void park(int turn, int packet) const {
+    store_shared(slot(packet, turn * down + threadIdx.y, threadIdx.x), held[turn][packet]);
+  }
 
   DEVICE void hold(int turn, const Math (&values)[2][part_size]) {
     UNROLL for (int n = 0; n < packets; ++n) {
@@ -81,7 +87,8 @@ template <class P> struct Square {
       if (lane == 0) of_warp[part * warps + thread / warp_size] = amax[part];
     }
     block_barrier();
-    UNROLL for (int part = 0; part < P::parts; ++part) amax[part] = reduce_lanes<warps>(of_warp[part * warps + lane % warps], Larger());
+    UNROLL for (int part = 0; part < P::parts; ++part)
+      amax[part] = reduce_lanes<warps>(of_warp[part * warps + lane % warps], Larger());
   }
 
   // A warp takes the columns of one place in the plane: 8 lanes go down each 4 bytes of it.
@@ -93,11 +100,13 @@ template <class P> struct Square {
     UNROLL for (int turn = 0; turn < across / warps; ++turn) {
       u32 place = turn * warps + thread / warp_size;
       Index in_square = Index(place * part_size + Packet % part_packets * per_packet + word * per_word);
-      Index column = stored_column<part>(p, left + in_square), width = Index(p.stored_width), row = slab * width + column;
+      Index column = stored_column<part>(p, left + in_square), width = Index(p.stored_width),
+            row = slab * width + column;
       decltype(store.fetch(lane, row, true)) known[per_word];
       UNROLL for (int n = 0; n < per_word; ++n) known[n] = store.fetch(lane, row + n, column + n < width);
       Bits<4> words[column_size];
-      UNROLL for (int i = 0; i < column_size; ++i) words[i] = load_shared<4>(slot(Packet, line, place) + 16 * across * i + 4 * word);
+      UNROLL for (int i = 0; i < column_size; ++i)
+        words[i] = load_shared<4>(slot(Packet, line, place) + 16 * across * i + 4 * word);
       UNROLL for (int n = 0; n < per_word; ++n) {
         float values[column_size];
         UNROLL for (int i = 0; i < column_size; ++i) values[i] = decode<Parked, float>(words[i], n);

@@ -80,7 +80,9 @@ template <class P> DEVICE void route(const P& p) {
   // The rows without a choice: each group's filler, and all after the last group.
   if (p.align.value > 1)
     for (i32 expert = block * warps + warp; expert < experts; expert += i32(p.blocks) * warps)
-      for (i32 row = all[expert] + lane; row < aligned(all[expert]); row += warp_size) p.choices.store(Row<i32>{row}, -1);
-  for (i32 row = aligned(all[experts - 1]) + block * threads + thread; row < p.row_count; row += i32(p.blocks) * threads)
+      for (i32 row = all[expert] + lane; row < aligned(all[expert]); row += warp_size)
+        p.choices.store(Row<i32>{row}, -1);
+  for (i32 row = aligned(all[experts - 1]) + block * threads + thread; row < p.row_count;
+       row += i32(p.blocks) * threads)
     p.choices.store(Row<i32>{row}, -1);
 }

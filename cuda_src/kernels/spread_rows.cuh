@@ -35,7 +35,8 @@ template <class P> DEVICE void spread_rows(const P& p) {
       amax = shared_amax<P>(p.store, amax_of(lane, values));
     }
     auto put = [&](Index row, const Math* values, [[maybe_unused]] bool is_live) {
-      if constexpr (P::has_store) p.store.put(lane, row, values, is_live ? amax : 0, p.store.fetch(lane, row, true), is_live);
+      if constexpr (P::has_store)
+        p.store.put(lane, row, values, is_live ? amax : 0, p.store.fetch(lane, row, true), is_live);
       else p.by_row.store(lane, Row<Index>{row}, values);
     };
 

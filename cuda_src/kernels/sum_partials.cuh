@@ -15,7 +15,9 @@ template <class Bands> struct TileTerms {
   Bands bands;
   i64 tiles;
 
-  template <class Index> DEVICE Index first_band(Index segment) const { return bands.first_band(segment) * Index(tiles); }
+  template <class Index> DEVICE Index first_band(Index segment) const {
+    return bands.first_band(segment) * Index(tiles);
+  }
 };
 
 // One result. Its element segment * columns + column is the sum of partials[term, column] over the segment's terms.
