@@ -50,6 +50,11 @@ def present(grads):
     return {name: getattr(grads, name) for name in FIELDS if getattr(grads, name) is not None}
 
 
+def registered_operators():
+    names = torch._C._dispatch_get_all_op_names()
+    return {name.removeprefix("cupy_act::") for name in names if name.startswith("cupy_act::")}
+
+
 class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
     """Keeps the arguments and the results of every call of the registered operator."""
 

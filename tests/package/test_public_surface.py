@@ -16,6 +16,7 @@ import torch
 
 import cupy_act as ca
 import cupy_act.nn
+from tests.frameworks.torch_support import registered_operators
 
 ROWS = "row_scale=None, row_mask=None, group_sizes=None, row_counts=None"
 ARRAYS = f"bias=None, up_bias=None, {ROWS}"
@@ -139,8 +140,14 @@ NAMES = {
 SUBMODULES = {"compat", "math", "nn"}
 
 # Exported programs hold these.
+CALL = "str call, str names, Tensor[] tensors"
 SCHEMAS = [
     "call(str call, str names, Tensor[] tensors) -> Tensor[]",
+    f"dual({CALL}) -> Tensor[]",
+    "snapshot(Tensor tensor) -> Tensor",
+    f"update({CALL}, Tensor(a!)[] outs, SymInt[] size, SymInt[] stride, SymInt offset) -> Tensor",
+    f"write1({CALL}, Tensor(a!)[] outs) -> Tensor",
+    *(f"write{count}({CALL}, Tensor(a!)[] outs) -> ({', '.join(['Tensor'] * count)})" for count in (0, 2, 4, 8)),
     'groups(Tensor group_sizes, SymInt rows, Device device, str layer="GroupedMLP") -> (Tensor, Tensor)',
     *(
         f"{kind}expert_{schema} -> Tensor"
@@ -198,6 +205,7 @@ def test_attributes():
     assert public(ca.swiglu) == {"name", "is_gated", *methods}
     for name in (*LAYERS, "permute", "combine"):
         assert public(getattr(ca, name)) == {"name", "backward", *["quantize"] * (name in QUANTIZING)}
+    assert public(ca.Routing(None, None, None)) == {"group_sizes", "rows", "choices"}
     assert public(ca.Grads()) == {*GRADS, "parameters"}
     fields = {"data", "scale", "amax", "format", "tensor_scale", "transposed"}
     assert public(ca.Quantized(None, None)) == {*fields, "dequantize"}
@@ -217,6 +225,15 @@ def test_signature(path):
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.partition("(")[0])
 def test_operator_schema(schema):
     assert str(getattr(torch.ops.cupy_act, schema.partition("(")[0]).default._schema) == f"cupy_act::{schema}"
+
+
+def test_every_operator_is_pinned():
+    assert registered_operators() == {schema.partition("(")[0] for schema in SCHEMAS}
+
+
+def test_every_public_callable_is_pinned():
+    paths = {f"{suffix}.{name}"[1:] for suffix in ("", ".math", ".nn") for name in NAMES[suffix]}
+    assert paths - SIGNATURES.keys() == {"Op"}  # which users do not construct
 
 
 def test_pickles_name_no_private_module():

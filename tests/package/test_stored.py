@@ -1,7 +1,10 @@
 """What users have saved must always load, and give the same values. Never write the files of data/stored again."""
 
+import copy
 import json
 import pickle
+import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +14,9 @@ import torch.nn.functional as F
 
 import cupy_act as ca
 from cupy_act._core.family import _KINDS
-from cupy_act.nn import GroupedMLP
+from cupy_act.nn import MLP, Activation, GroupedMLP, MoE
 from tests.fp8 import checks as fp8
-from tests.frameworks.torch_support import Recorder
+from tests.frameworks.torch_support import Recorder, registered_operators
 from tests.support import processes
 from tests.support.backends import Torch
 from tests.support.cases import SWIGLU
@@ -105,6 +108,37 @@ def test_state_dict():
     check_experts(layer, weights)
 
 
+def test_state_dicts_of_dense_layers():
+    states, x, double = torch.load(STORED / "layer_states.pt"), ramp(3, 4), {"dtype": torch.float64}
+    snake = Activation("snake", alpha=torch.nn.Parameter(torch.zeros(6, **double)), beta=torch.zeros(6, **double))
+
+    def project(state, name, x):
+        return F.linear(x, states[state][f"{name}_proj.weight"], states[state].get(f"{name}_proj.bias"))
+
+    (gate, up), a = project("packed", "gate_up", x).chunk(2, -1), project("learned", "up", x)
+    alpha, beta = (states["learned"][f"activation.{name}"] for name in ("alpha", "beta"))
+    for state, options, hidden in [
+        ("split", {"bias": True}, F.silu(project("split", "gate", x)) * project("split", "up", x)),
+        ("packed", {"bias": True, "packed": True}, F.silu(gate) * up),
+        ("learned", {"activation": snake}, a + torch.sin(alpha * a) ** 2 / beta),
+    ]:
+        layer = MLP(4, 6, **options, **double)
+        layer.load_state_dict(states[state])
+        torch.testing.assert_close(layer(x), project(state, "down", hidden))
+
+
+def test_state_dict_of_experts_that_are_not_packed():
+    state, x, ids = torch.load(STORED / "layer_states.pt")["experts"], ramp(3, 4), torch.tensor([2, 0, 1])
+    layer = MoE(3, 4, 6, bias=True, packed=False, dtype=torch.float64)
+    layer.load_state_dict(state)
+
+    def project(name, x):
+        return torch.einsum("roi,ri->ro", state[f"{name}_proj"][ids], x) + state[f"{name}_proj_bias"][ids]
+
+    expected = project("down", F.silu(project("gate", x)) * project("up", x))
+    torch.testing.assert_close(layer(x, ids[:, None], None), expected)
+
+
 def test_pickled_modules():
     activation, layer = torch.load(STORED / "modules.pt", weights_only=False)
     torch.testing.assert_close(activation(ramp(3, 8)), gpt_oss(ramp(3, 8)))
@@ -117,6 +151,17 @@ def test_exported_grouped_mlp():
     assert any("cupy_act.grouped_" in str(node.target) for node in program.graph.nodes)
     for module in (program.module(), program.run_decompositions().module()):
         check_experts(lambda x, sizes, probs, module=module: module(x, torch.tensor(sizes), probs), weights)
+
+
+def test_exported_experts_and_routing():
+    """Of x, counts, ids and probs with up to 1024 rows, it returns a GroupedMLP's y, an MoE's, and route(ids, 3)."""
+    program, weights = torch.export.load(STORED / "experts.pt2").module(), torch.load(STORED / "grouped_mlp_state.pt")
+    sizes, ids = torch.tensor([2, 0, 3]), torch.tensor([[0], [0], [2], [2], [2]])
+    for index in (0, 1):
+        check_experts(lambda x, _, probs, index=index: program(x, sizes, ids, probs)[index], weights)
+    routing = program(ramp(5, 4), sizes, ids.flip(0), ramp(5))[2]
+    assert routing.group_sizes.tolist() == [2, 0, 3]
+    assert (routing.rows[:, 0].tolist(), routing.choices.tolist()) == ([2, 3, 4, 0, 1], [3, 4, 0, 1, 2])
 
 
 def test_pickled_layers_and_routing():
@@ -138,6 +183,22 @@ def test_pickled_patched_model():
     assert len(recorder.calls) == 2
     ca.unpatch(model)
     assert b"cupy_act" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("kind", ["experts", "conv"])
+def test_pickled_attributes_of_patched_modules(kind):
+    """The file has what `patch` adds to each module, but not the modules, whose pickles are not ours to keep."""
+    from tests.patch.support import assert_same
+    from tests.patch.test_experts_and_conv import Mixer, experts, routed
+
+    modules = {"experts": experts("grouped_mm"), "conv": Mixer()}
+    module, plain = modules[kind], copy.deepcopy(modules[kind])
+    with (STORED / "patched_attributes.pickle").open("rb") as file:
+        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(modules.get)})(file)
+        vars(module).update(unpickler.load()[kind])
+    assert_same(module, plain, *(routed() if kind == "experts" else [ramp(2, 6, 7).float()]))
+    ca.unpatch(module)
+    assert vars(module).keys() == vars(plain).keys()
 
 
 def every_call():
@@ -246,6 +307,64 @@ def test_exported_program_with_buffers():
         torch.testing.assert_close(module(x, weight, history, pool[2:]), expected)
         assert torch.equal(history, window[:, 1:])
         torch.testing.assert_close(pool, F.pad(F.silu(expected), (0, 0, 0, 0, 3, 1)))
+
+
+def test_exported_gradients_with_buffers():
+    """Three of swiglu.backward, with ever more results, each of which writes its dx into one of three buffers."""
+    program = torch.export.load(STORED / "gradients_with_buffers.pt2").module()
+    dy, x, up, bias, scale, dx = ramp(3, 4).cos(), ramp(3, 4), ramp(3, 4).flip(0), ramp(4), ramp(3), ramp(3, 3, 4)
+    results = program(dy, x, up, bias, scale, dx)
+    for index, grads in enumerate(results):
+        arrays = {"x": x, "up": up, "bias": bias} | ({"up_bias": bias, "row_scale": scale} if index else {})
+        given = {name: array.clone().requires_grad_() for name, array in arrays.items()}
+        y = F.silu(given["x"] + given["bias"]) * (given["up"] + given.get("up_bias", 0))
+        y = y * given["row_scale"][:, None] if index else y
+        y.backward(dy)
+        torch.testing.assert_close(dx[index], given["x"].grad)
+        for name, leaf in given.items():
+            torch.testing.assert_close(getattr(grads, name), leaf.grad)
+    torch.testing.assert_close(results[2].y, y)
+
+
+def test_exported_step_on_a_view_of_a_pool():
+    """It is decomposed. Of x, a weight, two layers' pools and slots, it moves on the histories in pools[1].mT."""
+    x, weight, pools, slots = ramp(2, 1, 4), ramp(4, 3), ramp(2, 3, 4, 2), torch.tensor([1, 2])
+    window, expected = torch.cat([pools[1, slots].mT, x], 1), pools.clone()
+    expected[1, slots] = window[:, 1:].mT
+    y = torch.export.load(STORED / "pool.pt2").module()(x, weight, pools, slots)
+    torch.testing.assert_close(y, F.silu(torch.einsum("btc,ct->bc", window, weight))[:, None])
+    assert torch.equal(pools, expected)
+
+
+def test_exported_operators_of_gradients_and_other_devices():
+    """It calls by name those that no layer's forward pass holds on the CPU: a product, three outer ones, and silu."""
+    dy, x, weight, ends = ramp(5, 6), ramp(5, 4), ramp(3, 6, 4), torch.tensor([1, 1, 5]).int()
+    product, *outers, silu = torch.export.load(STORED / "operators.pt2").module()(dy, x, weight, ends)
+    torch.testing.assert_close(product, torch.einsum("roi,ri->ro", weight[[0, 2, 2, 2, 2]], x))
+    expected = torch.stack([dy[rows].T @ x[rows] for rows in (slice(1), slice(0), slice(1, 5))])
+    torch.testing.assert_close(outers, [expected] * 3)
+    torch.testing.assert_close(silu, F.silu(x))
+
+
+def test_every_operator_is_stored():
+    stored = set()
+    for path in STORED.glob("*.pt2"):
+        with zipfile.ZipFile(path) as archive:
+            (graph,) = [name for name in archive.namelist() if name.endswith("models/model.json")]
+            stored.update(re.findall(r"cupy_act\.(\w+)\.default", archive.read(graph).decode()))
+    assert stored == registered_operators(), "add a program that holds the new operator"
+
+
+def test_exported_fp8_gradients():
+    """Of dy, x and the parameters of the pickled layer, it returns their gradients, with gate's and up's joined."""
+    layer = torch.load(STORED / "fp8_mlp.pt", weights_only=False)
+    x, dy = torch.randn(2, 19, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with torch.no_grad():
+        got = torch.export.load(STORED / "fp8_backward.pt2").module()(dy, x, list(layer.parameters()))
+    leaves = [x.requires_grad_(), *layer.parameters()]
+    dx, gate, gate_bias, up, up_bias, *down = torch.autograd.grad(layer(x), leaves, dy)
+    expected = [dx, torch.cat([gate, up]), torch.cat([gate_bias, up_bias]), *down]
+    torch.testing.assert_close(list(got), expected, rtol=0, atol=0)
 
 
 def test_pickled_and_exported_fp8_layer():
