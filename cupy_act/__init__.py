@@ -58,7 +58,7 @@ else:
         """The public submodules load on first use, and so does what the pickle of a patched model names."""
         if name in ("math", "nn", "compat"):
             return _importlib.import_module(f"{__name__}.{name}")
-        if place := {"_patched_forward": "forward", "_patched_train": "model"}.get(name):
+        if place := {"_patched_forward": "forward", "_patched_train": "model", "_patch_report": "report"}.get(name):
             return getattr(_importlib.import_module(f"{__name__}._patch.{place}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

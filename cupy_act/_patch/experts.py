@@ -146,7 +146,7 @@ def _watch_own_code(module: Any, spy: Any, known: set[str]) -> None:
             if inspect.isfunction(method):
                 pending += (new := _names_in(inspect.unwrap(method).__code__) - names)
                 names |= new
-    for name in sorted(names - known):
+    for name in sorted(names - known - {"forward"}):  # on a patched module, that attribute is ours
         if "config" in names and is_plain(vars(module.config).get(name, module)):
             getattr(spy.config, name)
         if name != "config" and hasattr(module, name) and not inspect.isroutine(value := getattr(module, name)):

@@ -24,6 +24,9 @@ class Report:
     fused: dict[str, str]
     skipped: dict[str, str]
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _patch_report, (self.fused, self.skipped)
+
     def _sections(self) -> list[tuple[str, list[tuple[int, str, str]]]]:
         sections = [("Fused", self.fused), *([("Left", self.skipped)] if self.skipped else [])]
         return [(f"{verb} {len(lines)} module{'s' * (len(lines) != 1)}", _rows(lines)) for verb, lines in sections]
@@ -47,3 +50,11 @@ class Report:
                 for count, name, text in rows
             ]
         return "\n".join(["<table>", *lines, "</table>"])
+
+
+def _patch_report(fused: dict[str, str], skipped: dict[str, str]) -> Report:
+    return Report(fused, skipped)
+
+
+# Pickles hold its name and arguments, and must outlive any move of this module.
+_patch_report.__module__ = __name__.partition(".")[0]

@@ -249,5 +249,5 @@ def test_pickles_name_no_private_module():
 
 def test_what_patch_gives_and_leaves():
     model = torch.nn.RMSNorm(4)
-    assert public(ca.patch(model)) == {"fused", "skipped"}
-    assert b"cupy_act._" not in pickle.dumps(model)
+    assert public(report := ca.patch(model)) == {"fused", "skipped"}
+    assert b"cupy_act._" not in pickle.dumps((model, report))

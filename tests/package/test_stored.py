@@ -185,6 +185,12 @@ def test_pickled_patched_model():
     assert b"cupy_act" not in pickle.dumps(model)
 
 
+def test_a_pickled_report():
+    report = pickle.loads((STORED / "report.pickle").read_bytes())
+    assert (report.fused, report.skipped) == ({"": "rms_norm(eps=0.5)"}, {})
+    assert str(report).startswith("Fused 1 module")
+
+
 @pytest.mark.parametrize("kind", ["experts", "conv"])
 def test_pickled_attributes_of_patched_modules(kind):
     """The file has what `patch` adds to each module, but not the modules, whose pickles are not ours to keep."""

@@ -28,6 +28,12 @@ def routed(device="cpu", dtype=torch.float32):
     return torch.randn(9, 16, device=device, dtype=dtype), ids, probs
 
 
+def test_experts_with_their_own_loop_are_read_again_once_patched():
+    patched, plain, _ = twins(experts("eager"))
+    vars(patched)["forward"].readings = ()  # as after loading a pickle
+    assert_same(patched, plain, *routed())
+
+
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-5)], ids=["32", "16"])
 def test_each_implementation(implementation, dtype, tolerance, device):
