@@ -1,8 +1,6 @@
 """The processes of the DTensor test: four ranks that talk through gloo, and run every check in step."""
 
 import datetime
-import multiprocessing
-import sys
 import traceback
 from functools import partial
 from pathlib import Path
@@ -23,6 +21,7 @@ from tests.frameworks.torch_support import assert_right, example, gradients, hos
 from tests.support.backends import Torch
 from tests.support.calls import CALLS, tensors_of
 from tests.support.cases import BF16, F32, SILU, SWIGLU, inputs
+from tests.support.processes import run_ranks
 
 RANKS = 4
 WHOLE, FIRST, SECOND = Replicate(), Shard(0), Shard(1)
@@ -285,9 +284,4 @@ def main(folder):
     # Forked, so that the ranks share these slow imports. This process has started no thread yet.
     import torch._dynamo.backends.debugging  # noqa: F401
 
-    ranks = [multiprocessing.get_context("fork").Process(target=work, args=(rank, folder)) for rank in range(RANKS)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    sys.exit(any(process.exitcode for process in ranks))
+    run_ranks(work, RANKS, folder)

@@ -2,7 +2,6 @@
 
 import copy
 import datetime
-import multiprocessing
 import traceback
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from cupy_act import FP8
 from cupy_act.nn import MLP, Activation, GroupedMLP, MoE
 from examples.expert_parallel import ExpertParallel
 from tests.nn import plain
+from tests.support.processes import run_ranks
 
 RANKS, EXPERTS, TOP, HIDDEN, INTERMEDIATE, TOKENS = 2, 6, 2, 8, 12, 10
 close = torch.testing.assert_close
@@ -202,9 +202,4 @@ def main(folder):
     # Forked, so that the ranks share the slow imports. This process has started no thread yet.
     import torch._dynamo.backends.debugging  # noqa: F401
 
-    ranks = [multiprocessing.get_context("fork").Process(target=work, args=(rank, folder)) for rank in range(RANKS)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    assert not any(process.exitcode for process in ranks)
+    run_ranks(work, RANKS, folder)

@@ -1,7 +1,6 @@
 """Two ranks on gloo, each of which holds a patched and sharded model to a plain one in one process."""
 
 import datetime
-import multiprocessing
 import os
 from functools import partial
 
@@ -15,6 +14,7 @@ from transformers.distributed import DistributedConfig
 import cupy_act as ca
 from tests.patch.support import differences, fused_calls, trained
 from tests.patch.tiny import TOLERANCE, shared_model, tokens
+from tests.support.processes import run_ranks
 
 RANKS = 2
 KINDS = ("llama", "gpt_oss", "qwen3_moe", "qwen3_next")
@@ -85,9 +85,4 @@ def work(rank, folder):
 def main(folder):
     for kind in KINDS:  # before the fork, so that the ranks share the slow imports
         shared_model(kind, layers=2).save_pretrained(f"{folder}/{kind}")
-    ranks = [multiprocessing.get_context("fork").Process(target=work, args=(rank, folder)) for rank in range(RANKS)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    assert not any(process.exitcode for process in ranks)
+    run_ranks(work, RANKS, folder)

@@ -1,5 +1,6 @@
 """Fresh interpreters, for what happens once per process."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -26,3 +27,13 @@ def finish(process):
     output, errors = process.communicate()
     assert process.returncode == 0, errors
     return output.strip()
+
+
+def run_ranks(work, count, folder):
+    """Runs `work(rank, folder)` in that many forks, which share this process's imports."""
+    ranks = [multiprocessing.get_context("fork").Process(target=work, args=(rank, folder)) for rank in range(count)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    assert not any(process.exitcode for process in ranks)
