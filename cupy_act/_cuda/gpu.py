@@ -5,12 +5,14 @@ import ctypes
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from .._core.plan import MOST_SHARED_BYTES, Kernel, Target
 from .install import check_nvrtc, explaining_compile_errors
 from .install import import_cupy as import_cupy
+from .log import LOGGER
 from .source import COMPILE_OPTIONS, entry_name, source_of
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's handles for its two default streams
@@ -20,7 +22,7 @@ _HARMLESS_SPILL_BYTES = 16
 _SMALLEST_PREFETCH_CACHE = 32 << 20  # a smaller one has little room beside the rows in flight
 
 # A CUlaunchAttribute that sets PROGRAMMATIC_STREAM_SERIALIZATION: the launch overlaps the end of the kernel before it.
-_EARLY_START = (ctypes.c_uint64 * 9)(6, 1)
+_EARLY_LAUNCH = (ctypes.c_uint64 * 9)(6, 1)
 
 
 class Device(Protocol):
@@ -50,6 +52,13 @@ def device_of_address(address: int) -> int:
     return runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
 
 
+def _allows_early_launch() -> bool:
+    setting = os.environ.get("CUPY_ACT_EARLY_LAUNCH") or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"cupy_act: the environment variable CUPY_ACT_EARLY_LAUNCH must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
 def _refuse_forked() -> int:
     raise RuntimeError('cupy_act: a process forked after CUDA was used cannot use the GPU; start workers with "spawn"')
 
@@ -77,13 +86,18 @@ class Gpu:
         )
         self.target = Target(processors=processors, prefetch_bytes=cache // 10 * (cache >= _SMALLEST_PREFETCH_CACHE))
         self.launch = self._library.cuLaunchKernelEx
-        starts_early = architecture >= 90 and self._runtime.driverGetVersion() >= 12030  # older graphs cannot record it
-        self.attributes = ctypes.addressof(_EARLY_START), int(starts_early)
+        # Before CUDA 12.3, a graph cannot record an early launch.
+        is_early = _allows_early_launch() and architecture >= 90 and self._runtime.driverGetVersion() >= 12030
+        self.attributes = ctypes.addressof(_EARLY_LAUNCH), int(is_early)
+        LOGGER.debug("GPU %d: sm_%d, early launch %s", number, architecture, "on" if is_early else "off")
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._disown)
 
     def _disown(self) -> None:
-        """CUDA does not survive a fork, nor does a thread that was compiling. Every call asks for the context first."""
+        """Makes every call in a forked process fail clearly: CUDA does not survive a fork.
+
+        The lock is replaced too, since the thread that held it may not exist here.
+        """
         self._lock, self.current_context = threading.Lock(), _refuse_forked
 
     def _call(self, function: str, *arguments: Any) -> None:
@@ -99,7 +113,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Work on this GPU, from a thread that may have another context current, or none yet."""
+        """Makes this GPU current, in a thread that may have another context current, or none yet."""
         previous = self.current_context()
         is_on_this_gpu = bool(previous) and self._driver.ctxGetDevice() == self._number
         # A green context runs the primary one's kernels, and has default streams of its own, so the work stays there.
@@ -114,7 +128,7 @@ class Gpu:
             if must_wait:
                 self._call("cuCtxSynchronize")
         finally:
-            # Even if the work stayed: many of CuPy's functions end in the primary context, wherever they began.
+            # Restored even if we did not switch: many of CuPy's functions leave the primary context current.
             if previous or self._number:  # without a context, device 0 is the current one already
                 self._driver.ctxSetCurrent(previous)
 
@@ -127,6 +141,7 @@ class Gpu:
 
     def _compile(self, kernel: Kernel) -> Any:
         check_nvrtc(self._cupy, int(self._cupy.cuda.Device().compute_capability))
+        started = time.perf_counter()
         function = self._build(kernel)
         threads, blocks = kernel.launch_bounds
         # Plans ask for high occupancy. Where that spills registers, less of it is much faster.
@@ -136,6 +151,7 @@ class Gpu:
             if self._local_bytes(roomier) >= spilled:
                 break
             function = roomier
+        LOGGER.debug("%s: compiled or read from disk in %.3f s", entry_name(kernel), time.perf_counter() - started)
         return function
 
     def _local_bytes(self, function: Any) -> int:

@@ -21,7 +21,7 @@ _CONFIG_BYTES = struct.calcsize(_CONFIG_UP_TO_ATTRIBUTES + _ATTRIBUTES)
 
 
 class _Staging(threading.local):
-    """Where a launch waits for the driver. One per thread, because the driver call releases the GIL."""
+    """The buffer from which the driver reads a launch. Each thread has its own, as the driver runs without the GIL."""
 
     def __init__(self) -> None:
         buffer = ctypes.create_string_buffer(_CONFIG_BYTES + _PARAMETER_BYTES)
@@ -33,8 +33,9 @@ _staging = _Staging()
 
 
 class Program:
-    """A launch is packed by one call, whose arguments one `itemgetter` picks from a list.
+    """The launches of a plan, prepared so that each costs the host as little as possible.
 
+    One `struct.pack_into` fills the driver's buffer, and one `itemgetter` picks its arguments from a list.
     That list has the arrays' addresses, the stream and the staging buffer, and then all that is known beforehand:
     the number of rows, each launch's number of blocks, and the fixed bytes.
     """
@@ -85,7 +86,7 @@ class Program:
         return other
 
     def launch(self, addresses: list[Any], stream: int, is_current: bool = False) -> None:
-        """Appends to `addresses`."""
+        """`addresses` has the arrays' addresses, in the order of `names`. The list is used up: it is extended here."""
         device = self.device
         if device.current_context() != device.context and not is_current:
             with device.current():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .._core.arrays import CPU, Shape, Spec, View, dense_strides, device_name, memory_order
 from .._core.family import Family, family_of
 from .._core.plan import WORKSPACE
+from .._cuda.log import log_plan
 from .._cuda.program import Program
 from .adapter import Allocator, Notation
 from .overlap import Overlaps
@@ -118,6 +119,7 @@ class Programs:
             views = {view.name: view for view in given} | {name: View.of(name, spec) for name, spec in new.items()}
             card = notation.gpu(device)
             plan = family.plan(views, family.kept(outs), card.target)
+            log_plan(family.name, views.values(), plan)
             if plan.workspace_bytes:
                 new[WORKSPACE] = Spec((plan.workspace_bytes,), "uint8")
             program = Program(plan, [*(view.name for view in given), *new], card)

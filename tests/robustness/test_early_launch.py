@@ -2,12 +2,15 @@
 
 import ctypes
 import re
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 
+from cupy_act._cuda import gpu as cuda
 from cupy_act._cuda.gpu import gpu
 from tests.emulator.nvrtc import compile_for, kernels_of
+from tests.frameworks.test_contexts import Driver
 from tests.robustness.jobs import make_job, on_each_job
 from tests.support.backends import CuPy, Emulated
 
@@ -60,3 +63,35 @@ def test_a_refused_launch_raises(monkeypatch):
         patch.setattr(gpu(0), "launch", lambda config, _, *rest: launch(config, ctypes.c_void_p(), *rest))
         job.run(given)
     job.check(backend, job.run(given))
+
+
+def stand_in_for_a_gpu(monkeypatch, architecture, driver_version, setting):
+    cupy = MagicMock()
+    cupy.cuda.Device().compute_capability = str(architecture)
+    cupy.cuda.runtime.deviceGetAttribute.return_value = 0
+    cupy.cuda.runtime.driverGetVersion.return_value = driver_version
+    cupy.cuda.driver.ctxGetCurrent.return_value = 0
+    monkeypatch.setattr(cuda, "import_cupy", lambda: cupy)
+    monkeypatch.setattr(cuda, "_driver_library", lambda: Driver(0))
+    monkeypatch.setenv("CUPY_ACT_EARLY_LAUNCH", setting)
+    return cuda.Gpu(0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "driver_version", "setting", "is_early"),
+    [
+        (90, 12030, "", True),
+        (90, 13000, "1", True),
+        (90, 13000, "0", False),
+        (89, 13000, "1", False),
+        (90, 12020, "", False),
+    ],
+)
+def test_when_a_launch_is_early(monkeypatch, architecture, driver_version, setting, is_early):
+    _, attribute_count = stand_in_for_a_gpu(monkeypatch, architecture, driver_version, setting).attributes
+    assert attribute_count == is_early
+
+
+def test_a_misspelt_setting_is_refused(monkeypatch):
+    with pytest.raises(ValueError, match="CUPY_ACT_EARLY_LAUNCH must be 0 or 1, got 'off'"):
+        stand_in_for_a_gpu(monkeypatch, 90, 13000, "off")
