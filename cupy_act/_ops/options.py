@@ -100,7 +100,7 @@ def flag(what: str, value: Any) -> bool:
 def one_of(*choices: str) -> Check:
     def check(what: str, value: Any) -> str:
         if isinstance(value, str) and value in choices:
-            return str(value)
+            return choices[choices.index(value)]  # `str` would give the name of an enum's member
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{what} must be one of {', '.join(map(repr, choices))}, got {_kind_of(value)}")
 

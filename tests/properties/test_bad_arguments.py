@@ -1,5 +1,6 @@
 """Whatever takes the place of an argument, a call works or raises TypeError or ValueError, before any launch."""
 
+import enum
 import functools
 import inspect
 
@@ -123,3 +124,12 @@ def test_making_an_op_or_a_format(copy):
         assert (made, hash(made)) == (make(**keywords), hash(make(**keywords)))
 
     search(check, 300)
+
+
+def test_a_member_of_an_enum_of_strings_means_its_value():
+    """`str()` of such a member is its name, which is no option's value."""
+    word = enum.Enum("Word", {"KEEP": "keep", "EARLY": "before_bias", "WIDE": "e5m2"}, type=str)
+    out = np.full((2, 1), 7.0)
+    assert ca.relu(np.ones((2, 1)), row_mask=[1, 0], padding=word.KEEP, out=out).tolist() == [[1], [7]]
+    assert ca.swiglu.with_options(clamp_at=word.EARLY) == ca.swiglu.with_options(clamp_at="before_bias")
+    assert repr(ca.FP8(word.WIDE)) == repr(ca.FP8("e5m2"))
