@@ -7,7 +7,7 @@ from .._core.results import Grads
 from .._families.conv import ConvForward
 from .._frameworks import constant, run
 from .builtin import silu
-from .deltanet import _function, _given, _Layer, _text_of
+from .fixed import FixedOp, activation_fields, activation_text, with_given
 from .op import Op
 from .options import flag, one_of
 
@@ -31,11 +31,11 @@ def _conv_call(
         order=one_of("C", "K")(f"{name}: order", order),
         pooled=pool is not None,
         reads_history=pool != "history_out",
-        **_function(name, activation),
+        **activation_fields(name, activation),
     ).text
 
 
-class CausalConv1d(_Layer):
+class CausalConv1d(FixedOp):
     """y[t] = activation(bias + sum over i of weight[:, i] * x[t - K + 1 + i]), for each channel on its own.
 
     x               [B, S, D], with any strides
@@ -75,7 +75,10 @@ class CausalConv1d(_Layer):
         out: Any = None,
     ) -> Any:
         # A decoding step is bound by the host, so an argument that is not used must cost next to nothing.
-        options: dict[str, Any] = {"activation": _text_of(self.name, activation), "return_history": return_history}
+        options: dict[str, Any] = {
+            "activation": activation_text(self.name, activation),
+            "return_history": return_history,
+        }
         arrays, outs = {"x": x, "weight": weight}, {} if out is None else {"y": out}
         if history_out is not None:
             options["has_buffer"], outs["history_out"] = True, history_out
@@ -84,9 +87,9 @@ class CausalConv1d(_Layer):
         if slots is not None:
             options["pool"] = "history_out" if history is None else "history"
             history = history_out if history is None else history
-        _given(arrays, bias=bias, cu_seqlens=cu_seqlens, history=history)
+        with_given(arrays, bias=bias, cu_seqlens=cu_seqlens, history=history)
         if not (slots is None and has_history is None and rewind is None and sequence_ids is None):
-            _given(arrays, slots=slots, has_history=has_history, rewind=rewind, sequence_ids=sequence_ids)
+            with_given(arrays, slots=slots, has_history=has_history, rewind=rewind, sequence_ids=sequence_ids)
         results = run(constant(_conv_call, self.name, options), arrays, outs)
         return (results["y"], results["history_out"]) if return_history else results["y"]
 
@@ -116,12 +119,17 @@ class CausalConv1d(_Layer):
 
         `dhistory_out` is the gradient of the returned history, if it carries one. `slots` is refused.
         """
-        options: dict[str, Any] = {"activation": _text_of(self.name, activation), "return_history": return_history}
+        options: dict[str, Any] = {
+            "activation": activation_text(self.name, activation),
+            "return_history": return_history,
+        }
         if detach_history is not True or type(order) is not str or order != "C" or slots is not None:
             options.update(detach_history=detach_history, order=order, pool=None if slots is None else "history")
-        arrays = _given({"x": x, "dy": dy, "weight": weight}, bias=bias, cu_seqlens=cu_seqlens, history=history)
+        arrays = with_given({"x": x, "dy": dy, "weight": weight}, bias=bias, cu_seqlens=cu_seqlens, history=history)
         if not (has_history is None and rewind is None and sequence_ids is None and dhistory_out is None):
-            _given(arrays, has_history=has_history, rewind=rewind, sequence_ids=sequence_ids, dhistory_out=dhistory_out)
+            with_given(
+                arrays, has_history=has_history, rewind=rewind, sequence_ids=sequence_ids, dhistory_out=dhistory_out
+            )
         return self._backward(constant(_conv_call, self.name, options), arrays, wrt, return_output, out)
 
 

@@ -8,7 +8,7 @@ from .._core.results import Grads, container
 from .._families.routing import Combine, Permute, Route
 from .._families.routing.family import MOST_EXPERTS, MOST_ROWS
 from .._frameworks import constant, run
-from .deltanet import _given, _Layer
+from .fixed import FixedOp, with_given
 from .formats import AnyFormat
 from .options import whole_number
 from .quantized import Quantized
@@ -61,13 +61,13 @@ def route(
     buffers = {}
     if out is not None:
         _require_routing("route: out", out)
-        buffers = _given({}, group_sizes=out.group_sizes, rows=out.rows, choices=out.choices)
+        buffers = with_given({}, group_sizes=out.group_sizes, rows=out.rows, choices=out.choices)
     call = constant(route_call, "route", {"num_experts": num_experts, "align": align})
     results = run(call, {"x": expert_ids}, buffers)
     return Routing(results["group_sizes"], results["rows"], results["choices"])
 
 
-class PermuteOp(_Layer):
+class PermuteOp(FixedOp):
     """x [T, D] as the rows [R, D] of a routing: each choice's row is its token's, and other rows are 0.
 
     x may also be [T, K, D], with a row for each choice.
@@ -77,7 +77,7 @@ class PermuteOp(_Layer):
     _call = Permute(name=name).text
 
     def __call__(self, x: Any, routing: Routing, *, out: Any = None) -> Any:
-        return run(self._call, {"x": x, **_indices(self.name, routing)}, _given({}, y=out))["y"]
+        return run(self._call, {"x": x, **_indices(self.name, routing)}, with_given({}, y=out))["y"]
 
     def backward(
         self,
@@ -99,7 +99,7 @@ class PermuteOp(_Layer):
         return self._quantize(self._call, {"x": x, **_indices(self.name, routing)}, format, quant_scale, out)
 
 
-class CombineOp(_Layer):
+class CombineOp(FixedOp):
     """y[t] = sum over k of probs[t, k] * the row of that choice: rows [R, D] as tokens [T, D].
 
     Without `probs` each counts once. Rows without a choice, and a dropped choice's probs, play no part.
@@ -109,8 +109,8 @@ class CombineOp(_Layer):
     _call = Combine(name=name).text
 
     def __call__(self, rows: Any, routing: Routing, probs: Any = None, *, out: Any = None) -> Any:
-        arrays = _given({"x": rows, **_indices(self.name, routing)}, probs=probs)
-        return run(self._call, arrays, _given({}, y=out))["y"]
+        arrays = with_given({"x": rows, **_indices(self.name, routing)}, probs=probs)
+        return run(self._call, arrays, with_given({}, y=out))["y"]
 
     def backward(
         self,
@@ -124,7 +124,7 @@ class CombineOp(_Layer):
         out: Grads | None = None,
     ) -> Grads:
         """The gradients of rows, as `x`, and of probs."""
-        arrays = _given({"x": rows, "dy": dy, **_indices(self.name, routing)}, probs=probs)
+        arrays = with_given({"x": rows, "dy": dy, **_indices(self.name, routing)}, probs=probs)
         return self._backward(self._call, arrays, wrt, return_output, out)
 
 
