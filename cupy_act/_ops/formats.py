@@ -1,13 +1,14 @@
 """The formats that a result can be quantised to."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
 
 from .._core.dtypes import E8M0
 from .._core.results import static
 from .._families.quantize.format import E2M1, E4M3, SIDE
 from .._frameworks import constant
-from .options import dtype_name, finite, flag, one_of, whole_number
+from .options import Check, dtype_name, finite, flag, one_of, whole_number
 
 _CODES = {"e4m3": E4M3, "e5m2": "float8_e5m2"}
 _DEFAULT_FLOOR = 1e-10
@@ -45,9 +46,22 @@ def _checked_fp8(
     return _code(f"{name}: dtype", dtype), block, pow2, floor, layout
 
 
-def _checked_mx(name: str, /, scale_layout: Any, dtype: Any = "e4m3", rounding: Any = "up") -> tuple[str, str, str]:
-    layout = one_of("row_major", "swizzled")(f"{name}: scale_layout", scale_layout)
-    return layout, _code(f"{name}: dtype", dtype), one_of("up", "down")(f"{name}: rounding", rounding)
+_MX_CHECKS: dict[str, Check] = {
+    "scale_layout": one_of("row_major", "swizzled"),
+    "dtype": _code,
+    "rounding": one_of("up", "down"),
+}
+
+
+def _checked_mx(name: str, /, **fields: Any) -> tuple[Any, ...]:
+    return tuple(_MX_CHECKS[field](f"{name}: {field}", value) for field, value in fields.items())
+
+
+def _normalize(format: Any, name: str, check: Callable[..., tuple[Any, ...]], *fields: str) -> None:
+    """Replaces these fields of a new format by what `check` makes of them, so that equal formats look alike."""
+    checked = constant(check, name, {field: getattr(format, field) for field in fields})
+    for field, value in zip(fields, checked, strict=True):
+        object.__setattr__(format, field, value)
 
 
 @static
@@ -67,9 +81,7 @@ class FP8:
     scale_layout: Literal["row_major", "column_major", "packed"] = "row_major"
 
     def __post_init__(self) -> None:
-        given = {field: getattr(self, field) for field in ("dtype", "block", "pow2", "amax_floor", "scale_layout")}
-        for field, value in zip(given, constant(_checked_fp8, "FP8", given), strict=True):
-            object.__setattr__(self, field, value)
+        _normalize(self, "FP8", _checked_fp8, "dtype", "block", "pow2", "amax_floor", "scale_layout")
 
 
 @static
@@ -84,8 +96,7 @@ class MXFP8:
     scale_layout: Literal["row_major", "swizzled"] = "row_major"
 
     def __post_init__(self) -> None:
-        checked = constant(_checked_mx, "MXFP8", {"scale_layout": self.scale_layout, "dtype": self.dtype})
-        object.__setattr__(self, "dtype", checked[1])
+        _normalize(self, "MXFP8", _checked_mx, "scale_layout", "dtype")
 
 
 @static
@@ -100,7 +111,7 @@ class MXFP4:
     rounding: Literal["up", "down"] = "up"
 
     def __post_init__(self) -> None:
-        constant(_checked_mx, "MXFP4", {"scale_layout": self.scale_layout, "rounding": self.rounding})
+        _normalize(self, "MXFP4", _checked_mx, "scale_layout", "rounding")
 
 
 @static
@@ -111,7 +122,7 @@ class NVFP4:
     scale_layout: Literal["row_major", "swizzled"] = "row_major"
 
     def __post_init__(self) -> None:
-        constant(_checked_mx, "NVFP4", {"scale_layout": self.scale_layout})
+        _normalize(self, "NVFP4", _checked_mx, "scale_layout")
 
 
 AnyFormat = FP8 | MXFP8 | MXFP4 | NVFP4
