@@ -102,6 +102,11 @@ class Family(ABC):
         """
         raise TypeError(f"{self.name}: this call has no backward kernel")
 
+    def require_derivatives(self) -> None:
+        """Raises the family's own error if the call cannot be differentiated. A backward call passes."""
+        if not self.is_gradient:
+            self.backward((), "float32")
+
     def adjoint(self, inputs: Collection[str], x_rank: int) -> "Family | None":
         """If y is linear in x, the only float input: the forward call that takes dy as its x, and gives dx as its y.
 

@@ -43,11 +43,11 @@ def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arra
     types = _types_of({name: results[name] for name in carriers})
 
     def push(saved: Arrays, tangents: Arrays) -> Arrays:
-        training.backward(tuple(tangents), str(inputs["x"].dtype))  # raises for a call that has no gradient
+        training.require_derivatives()
         return _portable_tangents(family, types, saved, tangents)
 
-    if not carriers:  # MXFP4 has only integers, which JAX would take for constants: raise at once
-        push(saved, tangents)
+    if not carriers:  # MXFP4 has only integers, which JAX would take for constants and never `push` to
+        training.require_derivatives()
     pull = functools.partial(_gradients, training, inputs)
     return results, Linear(push, pull, types)(saved, tangents)
 

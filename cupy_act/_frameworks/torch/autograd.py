@@ -31,10 +31,8 @@ class Recording(NamedTuple):
 def training_call(call: str, /) -> str:
     """The call to make when a gradient will be needed. Raises now if it has none."""
     family = family_of(call)
-    if family.is_gradient:
-        return call
-    family.backward((), "float32")
-    return family.for_training().text
+    family.require_derivatives()
+    return call if family.is_gradient else family.for_training().text
 
 
 def _recording(call: str, /, inputs: tuple[str, ...], for_training: bool) -> Recording:

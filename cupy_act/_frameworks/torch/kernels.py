@@ -92,7 +92,7 @@ def _register_public_autograd() -> None:
         given = names_of(call, names)
         if given.outs:
             raise ValueError(refuse_out(call, given.outs))
-        autograd.training_call(call)  # raises if there is no gradient
+        family_of(call).require_derivatives()
         autograd.remember(ctx, autograd.recording_of(call, given.inputs, False), routes.run, tensors, output)
         ctx.needed = [tensor.requires_grad for tensor in tensors]
 

@@ -49,8 +49,7 @@ def on_another_device(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 def differentiable(call: str, arrays: Arrays) -> Arrays:
     """Results that autograd and forward mode can follow, to any order."""
     family = family_of(call)
-    if not family.is_gradient:
-        family.backward((), "float32")  # raises if it has no derivative
+    family.require_derivatives()
     if "saved_x" in family.result_names(arrays) or spec_of(arrays["x"]).dtype not in FLOATS:
         raise TypeError(f"{family.name}: forward-mode and second derivatives need x itself; drop save_input")
     if any(hasattr(tensor, "placements") for tensor in arrays.values()):
