@@ -11,7 +11,7 @@ from .._frameworks import constant, run
 from .builtin import UNARY_NAMES, get
 from .op import Op
 from .options import flag, gradient_names
-from .quantized import Quantized, add_storage, quantized_buffers, quantized_result, storage_fields
+from .quantized import Quantized, add_storage, pop_storage_fields, quantized_buffers, quantized_result
 from .recipe import recipe_of
 
 
@@ -54,7 +54,7 @@ def _quantize_call(forward_call: str, /, **settings: Any) -> str:
     """The text of the call that quantises the result of a norm or of `permute`."""
     forward = family_of(forward_call)
     quantizing = QuantizeNorm if isinstance(forward, NormForward) else QuantizePermute
-    return quantizing(**dataclasses.asdict(forward), **storage_fields(forward.name, settings)).text
+    return quantizing(**dataclasses.asdict(forward), **pop_storage_fields(forward.name, settings)).text
 
 
 def with_given(arrays: dict[str, Any], /, **optional: Any) -> dict[str, Any]:

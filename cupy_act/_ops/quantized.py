@@ -56,7 +56,7 @@ def add_storage(
         (settings if isinstance(quant_scale, NUMBERS) else arrays)["quant_scale"] = quant_scale
 
 
-def storage_fields(op: str, settings: dict[str, Any]) -> dict[str, Any]:
+def pop_storage_fields(op: str, settings: dict[str, Any]) -> dict[str, Any]:
     """Takes what `add_storage` added out of the settings, as the fields of a call."""
     fields: dict[str, Any] = {"stored_as": tuple(map(settings.pop, _FORMAT))}
     if _TRANSPOSED[0] in settings:

@@ -20,10 +20,10 @@ from .options import (
     is_array,
     number,
 )
-from .quantized import storage_fields
+from .quantized import pop_storage_fields
 
 FORMAT = 1
-NUMBER_SCALE = "row_scale"  # travels with the options when it is a plain number
+_NUMBER_SCALE = "row_scale"  # travels with the options when it is a plain number
 
 _GATED_NAMES = {
     "silu": "swiglu",
@@ -104,8 +104,8 @@ class Recipe(NamedTuple):
 
     def formula(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The fields that all of the op's calls have."""
-        scale = changes.pop(NUMBER_SCALE, None)
-        recipe = self.changed(changes)
+        scale = changes.get(_NUMBER_SCALE)
+        recipe = self.changed({key: value for key, value in changes.items() if key != _NUMBER_SCALE})
         options, parameters = dict(recipe.options), dict(recipe.parameters)
         return {
             "name": self.name,
@@ -172,7 +172,7 @@ def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any)
 
 
 def _quantizing_fields(recipe: Recipe, options: dict[str, Any], inapplicable: tuple[str, ...]) -> dict[str, Any]:
-    storage = storage_fields(recipe.name, options)
+    storage = pop_storage_fields(recipe.name, options)
     for key in inapplicable:
         if options.get(key) is not None:
             raise ValueError(f"{recipe.name}: {key} does not apply to quantize, got {options[key]!r}")

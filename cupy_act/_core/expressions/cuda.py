@@ -75,19 +75,19 @@ class _Statements:
             kind, *held = graph.nodes[number]
             operands = graph.operands(number)
             self.varies[number] = kind in ("x", "up") or any(self.varies[operand] for operand in operands)
-            self.names[number] = _leaf(kind, *held) if kind in LEAVES else self.operation(number, kind, operands)
+            self.names[number] = _leaf(kind, *held) if kind in LEAVES else self.emit(number, kind, operands)
 
-    def variable(self, type: str, code: str, like: int) -> str:
+    def declare(self, type: str, code: str, like: int) -> str:
         return self.variables.setdefault(code, _Variable(type, f"t{len(self.variables)}", self.varies[like])).name
 
-    def operation(self, number: int, kind: str, operands: Sequence[int]) -> str:
+    def emit(self, number: int, kind: str, operands: Sequence[int]) -> str:
         names = [self.names[operand] for operand in operands]
         if kind == "div" and self.graph.value(operands[1]) is not None:
-            names[1] = self.variable("T", names[1], operands[1])  # a literal 0 would draw a warning
+            names[1] = self.declare("T", names[1], operands[1])  # a literal 0 would draw a warning
         if curve := _CURVES.get(kind.removesuffix("_slope")):
             member = ".value" if kind in _CURVES else ".slope"
-            return self.variable("Curve<T>", f"{curve}({names[0]})", number) + member
-        return self.variable("bool" if kind in CONDITIONS else "T", _CODE[kind].format(*names), number)
+            return self.declare("Curve<T>", f"{curve}({names[0]})", number) + member
+        return self.declare("bool" if kind in CONDITIONS else "T", _CODE[kind].format(*names), number)
 
     def lines(self, *varies: bool) -> str:
         return "".join(f"    {v.type} {v.name} = {code};\n" for code, v in self.variables.items() if v.varies in varies)
@@ -96,18 +96,18 @@ class _Statements:
 class _QuickStatements(_Statements):
     """Spares each element libm's sine and expm1, and any division by a term of parameters and constants alone."""
 
-    def operation(self, number: int, kind: str, operands: Sequence[int]) -> str:
+    def emit(self, number: int, kind: str, operands: Sequence[int]) -> str:
         first, last = self.names[operands[0]], self.names[operands[-1]]
         if kind == "div" and not self.varies[operands[1]]:
-            inverse = self.variable("T", f"reciprocal({last})", operands[1])
-            return inverse if self.graph.value(operands[0]) == 1 else self.variable("T", f"{first} * {inverse}", number)
+            inverse = self.declare("T", f"reciprocal({last})", operands[1])
+            return inverse if self.graph.value(operands[0]) == 1 else self.declare("T", f"{first} * {inverse}", number)
         if kind in ("sin", "cos"):
             code = f"sine({first}, large)" if self.varies[number] else f"sine({first})"
-            return self.variable("Curve<T>", code, number) + (".value" if kind == "sin" else ".slope")
+            return self.declare("Curve<T>", code, number) + (".value" if kind == "sin" else ".slope")
         if kind in ("expm1", "exp") and self.graph.has(("expm1", *operands)):
-            curve = self.variable("Curve<T>", f"exp_minus_one({first})", number)
+            curve = self.declare("Curve<T>", f"exp_minus_one({first})", number)
             return curve + (".value" if kind == "expm1" else ".slope")
-        return super().operation(number, kind, operands)
+        return super().emit(number, kind, operands)
 
 
 def functor_source(graph: Graph, value: int, slope: int, parameters: int) -> str:

@@ -55,20 +55,18 @@ def _index(grid: Grid, frame: Frame, box: tuple[slice, ...]) -> tuple[slice, ...
     return (_ALL,) * frame.by_group + tuple([span if own == size else _ALL for span, own, size in spans])
 
 
-class _Piece(Block):
+class _CpuBlock(Block):
     """If only some of its rows are live, the body sees just those, along one axis."""
 
-    picked: Any = None
-
-    def pick_rows(self) -> bool:
-        """Whether any is live."""
-        if self.live is None or self.xp.surely_all(self.live):
+    def __init__(self, xp: Namespace, grid: Grid, box: tuple[slice, ...], inputs: Mapping[str, tuple[Any, Frame]]):
+        super().__init__(xp, grid, box, inputs)
+        self.live_rows: Any = None  # a mask over the block's rows, or None if all are live
+        if self.live is None or xp.surely_all(self.live):
             self.live = None
-            return True
-        rows = self.shape[: -self.grid.columns]
-        self.picked = self.xp.broadcast_to(self.live, rows + (1,) * self.grid.columns).reshape(rows)
-        self.live_shape = (int(self.picked.sum()), *self.shape[len(rows) :])
-        return self.live_shape[0] > 0
+        else:
+            rows = self.shape[: -grid.columns]
+            self.live_rows = xp.broadcast_to(self.live, rows + (1,) * grid.columns).reshape(rows)
+            self.live_shape = (int(self.live_rows.sum()), *self.shape[len(rows) :])
 
     def raw(self, name: str) -> Any:
         array, frame = self.inputs[name]
@@ -80,19 +78,19 @@ class _Piece(Block):
         return self.xp.dense(array) if self.inputs[name][1].parts and self.shape[-2] > 1 else array
 
     def only_live(self, array: Any) -> Any:
-        if self.picked is None:
+        if self.live_rows is None:
             return array
         columns = tuple(array.shape[-self.grid.columns :])
         if math.prod(array.shape[: -self.grid.columns]) == 1:
             return array.reshape((1, *columns))
-        return self.xp.broadcast_to(array, (*self.picked.shape, *columns))[self.picked]
+        return self.xp.broadcast_to(array, (*self.live_rows.shape, *columns))[self.live_rows]
 
     def in_every_row(self, terms: Any) -> Any:
         """With 0 in those that are not live."""
-        if self.picked is None:
+        if self.live_rows is None:
             return terms
-        every_row = self.xp.full((*self.picked.shape, *terms.shape[1:]), 0, name_of(terms.dtype))
-        every_row[self.picked] = terms
+        every_row = self.xp.full((*self.live_rows.shape, *terms.shape[1:]), 0, name_of(terms.dtype))
+        every_row[self.live_rows] = terms
         return every_row
 
 
@@ -106,40 +104,40 @@ class _Result:
         self.is_elementwise = shape == grid.shape and frame.padding is not None
         self.pending: dict[tuple[int | None, ...], tuple[Any, int]] = {}
 
-    def take(self, piece: _Piece, terms: Any) -> None:
+    def take(self, block: _CpuBlock, terms: Any) -> None:
         """`terms` is None if no row is live."""
-        xp, frame = piece.xp, self.frame
-        index = _index(piece.grid, frame, piece.box)
+        xp, frame = block.xp, self.frame
+        index = _index(block.grid, frame, block.box)
         target = self.buffer[index]
-        if self.is_elementwise and piece.picked is not None:
-            self._store_rows(piece, target, terms)
+        if self.is_elementwise and block.live_rows is not None:
+            self._store_rows(block, target, terms)
             return
-        values = None if terms is None else piece.reduced(piece.in_every_row(terms), frame)
+        values = None if terms is None else block.reduced(block.in_every_row(terms), frame)
         if self.visits > 1 or frame.by_group:
             key = tuple([span.start for span in index])
             total, visits = self.pending.pop(key) if key in self.pending else (xp.full(target.shape, 0, "float64"), 0)
-            if values is not None and 0 not in piece.shape:
-                total = self._added(piece, total, values)
+            if values is not None and 0 not in block.shape:
+                total = self._added(block, total, values)
             if visits + 1 < self.visits:
                 self.pending[key] = total, visits + 1
                 return
             values = total
-        if frame.padding is not None and piece.picked is not None:
-            self._store_rows(piece, target, None if terms is None or values is None else values[piece.picked])
+        if frame.padding is not None and block.live_rows is not None:
+            self._store_rows(block, target, None if terms is None or values is None else values[block.live_rows])
         else:
             xp.assign(target, xp.full((), 0, "float32") if values is None else xp.storable(values, self.dtype))
 
-    def _store_rows(self, piece: _Piece, target: Any, live_values: Any) -> None:
-        xp = piece.xp
+    def _store_rows(self, block: _CpuBlock, target: Any, live_values: Any) -> None:
+        xp = block.xp
         if not self.is_kept:
             xp.assign(target, xp.full((), self.frame.padding or 0, "float32"))
         if live_values is not None:
-            xp.bits(target)[piece.picked] = xp.bits(xp.stored(live_values, self.dtype))
+            xp.bits(target)[block.live_rows] = xp.bits(xp.stored(live_values, self.dtype))
 
-    def _added(self, piece: _Piece, total: Any, values: Any) -> Any:
+    def _added(self, block: _CpuBlock, total: Any, values: Any) -> Any:
         if self.frame.by_group:
-            return piece.xp.add_rows(total, piece.group.reshape(-1), values)
-        return (piece.xp.maximum if self.frame.takes_largest else piece.xp.add)(total, values, out=total)
+            return block.xp.add_rows(total, block.group.reshape(-1), values)
+        return (block.xp.maximum if self.frame.takes_largest else block.xp.add)(total, values, out=total)
 
 
 class InBlocks(Work):
@@ -165,15 +163,15 @@ class InBlocks(Work):
         # Columns are the outer loop, so that only one span of their sums is pending at a time.
         for columns in itertools.product(*cuts[-grid.columns :]):
             for rows in itertools.product(*cuts[: -grid.columns]):
-                piece = _Piece(self.xp, grid, rows + columns, inputs)
+                block = _CpuBlock(self.xp, grid, rows + columns, inputs)
                 terms = dict.fromkeys(results)
-                if piece.pick_rows():
-                    piece.scratch = scratch
-                    piece.into = {name: buffer[piece.box] for name, buffer in direct.items() if piece.picked is None}
-                    terms = body(piece)
+                if block.live_rows is None or block.live_shape[0] > 0:
+                    block.scratch = scratch
+                    block.into = {name: buffer[block.box] for name, buffer in direct.items() if block.live_rows is None}
+                    terms = body(block)
                 for name, result in results.items():
-                    if name not in piece.into or terms[name] is not piece.into[name]:
-                        result.take(piece, terms[name])
+                    if name not in block.into or terms[name] is not block.into[name]:
+                        result.take(block, terms[name])
 
     def put(self, name: str, values: Any) -> None:
         self.xp.assign(self.arrays[name], values)
