@@ -14,6 +14,7 @@ COUNTS = ("int32", "int64")
 INTEGERS = ("bool", "int8", "int16", *COUNTS, "uint8", "uint16", "uint32", "uint64")
 E8M0 = "float8_e8m0fnu"  # MXFP8's scales: the same bytes as our uint8 exponents
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2", E8M0)
+FLOAT32_MAX = 3.4028234663852886e38
 
 NUMPY: dict[str, np.dtype[Any]] = {
     name: np.dtype(getattr(ml_dtypes, name, name)) for name in (*FLOATS, *INTEGERS, *FLOAT8)

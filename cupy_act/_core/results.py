@@ -16,6 +16,13 @@ def container(cls: T) -> T:
     return cls
 
 
+def split_fields(cls: Any) -> tuple[list[str], list[str]]:
+    """The names of a container's fields that hold arrays, and of its static ones."""
+    fields = dataclasses.fields(cls)
+    static_names = [field.name for field in fields if field.metadata.get("static")]
+    return [field.name for field in fields if field.name not in static_names], static_names
+
+
 def static(cls: T) -> T:
     STATIC_TYPES[cls.__name__] = cls
     return cls

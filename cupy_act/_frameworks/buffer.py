@@ -4,6 +4,7 @@ NumPy and CuPy each refuse some dtypes and strides on import, and CuPy's import 
 """
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from .._cuda.gpu import LEGACY_STREAM, PER_THREAD_STREAM, device_of_address
 
 _HOST_TYPES = (1, 3)  # plain and pinned
 _GPU_TYPES = (2, 13)  # plain and managed
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
+_BFLOAT = 4
+_KINDS = {0: "int", 1: "uint", 2: "float", _BFLOAT: "bfloat"}
 _SPECIAL_DTYPES = {(6, 8): "bool", (10, 8): "float8_e4m3fn", (12, 8): "float8_e5m2", (14, 8): "float8_e8m0fnu"}
 _READ_ONLY, _IS_COPIED = 1, 2
 
@@ -75,8 +77,7 @@ class Buffer(NamedTuple):
 
     def as_integers(self, protocol: str) -> Any:
         """An object that offers this memory, as integers of the same size, through an array interface."""
-        offer = _Offer()
-        offer.owner = self.owner
+        offer = SimpleNamespace(owner=self.owner)  # whoever takes the memory keeps this object, and so its owner
         interface = {"shape": self.shape, "strides": self.strides, "typestr": f"<i{ITEMSIZE[self.dtype]}"}
         setattr(offer, protocol, {**interface, "data": (self.address, not self.writable), "version": 3})
         return offer
@@ -85,10 +86,6 @@ class Buffer(NamedTuple):
         if 0 in self.shape:
             return np.empty(self.shape, NUMPY[self.dtype])
         return np.asarray(self.as_integers("__array_interface__")).view(NUMPY[self.dtype])
-
-
-class _Offer:
-    owner: Any
 
 
 def dlpack_device(value: Any, what: str) -> int:
@@ -158,7 +155,7 @@ class Relabelled:
 
     def __init__(self, integers: Any, dtype: str) -> None:
         self._integers = integers
-        self._code = {name: code for (code, _), name in _SPECIAL_DTYPES.items()}.get(dtype, 4)
+        self._code = {name: code for (code, _), name in _SPECIAL_DTYPES.items()}.get(dtype, _BFLOAT)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._integers.__dlpack_device__()

@@ -1,6 +1,5 @@
 """Ops from a user's formula."""
 
-import keyword
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
@@ -39,7 +38,8 @@ def define(name: str, function: Callable[..., Any], /, **parameters: SupportsFlo
 
         blend = define("blend", lambda x, up, t: cupy_act.math.tanh(x * up) + t * x, t=0.5)
     """
-    from .tracer import trace  # so that importing the package does not pay for it
+    from .._core.expressions.graph import is_parameter_name  # here, so that importing the package stays quick
+    from .tracer import trace
 
     if not isinstance(name, str):
         raise TypeError(f'define: name must be a string, as in define("name", function), got {type(name).__name__}')
@@ -51,7 +51,7 @@ def define(name: str, function: Callable[..., Any], /, **parameters: SupportsFlo
     if len(parameters) > _MOST_PARAMETERS:
         raise ValueError(f"{what}: a formula may have at most {_MOST_PARAMETERS} parameters, got {len(parameters)}")
     for key in parameters:
-        if key in _RESERVED or not key.isidentifier() or keyword.iskeyword(key):
+        if key in _RESERVED or not is_parameter_name(key):
             raise ValueError(f"{what}: the parameter name {key!r} is reserved or no identifier; rename it")
     values: dict[str, float | None] = {key: finite(f"{what}: {key}", value) for key, value in parameters.items()}
     key = trace(what, function, sorted(values))

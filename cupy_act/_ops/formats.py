@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
-from .._core.dtypes import E8M0
+from .._core.dtypes import E8M0, FLOAT32_MAX
 from .._core.results import static
 from .._families.quantize.format import E2M1, E4M3, SIDE
 from .._frameworks import constant
@@ -12,7 +12,6 @@ from .options import Check, dtype_name, finite, flag, one_of, whole_number
 
 _CODES = {"e4m3": E4M3, "e5m2": "float8_e5m2"}
 _DEFAULT_FLOOR = 1e-10
-_FLOAT32_MAX = 3.4028234663852886e38
 
 
 def _code(what: str, dtype: Any) -> str:
@@ -35,7 +34,7 @@ def _checked_fp8(
     name: str, /, dtype: Any, block: Any, pow2: Any, amax_floor: Any, scale_layout: Any
 ) -> tuple[Any, ...]:
     block, pow2 = _block(f"{name}: block", block), flag(f"{name}: pow2", pow2)
-    if not 0 <= (floor := finite(f"{name}: amax_floor", amax_floor)) <= _FLOAT32_MAX:
+    if not 0 <= (floor := finite(f"{name}: amax_floor", amax_floor)) <= FLOAT32_MAX:
         raise ValueError(f"{name}: amax_floor must be a float32 that is not negative, got {floor}")
     layout = one_of("row_major", "column_major", "packed")(f"{name}: scale_layout", scale_layout)
     if layout != "row_major" and not isinstance(block, int):

@@ -87,8 +87,8 @@ def plot(recipe: Recipe, low: float, high: float, axes: Any) -> Any:
             raise ImportError(f"{recipe.name}: plot needs matplotlib: pip install matplotlib") from error
         axes = pyplot.subplots(figsize=(4.5, 3))[1]
     x = np.linspace(low, high, 801)
-    fields = {key: recipe.formula({})[key] for key in ("name", "function", "parameters")}
-    takes_up = function_of(recipe.function).takes_up
+    formula, takes_up = recipe.formula({}), recipe.takes_up
+    fields = {key: formula[key] for key in ("name", "function", "parameters")}  # f alone, without the op's options
     arrays = {"x": x, "dy": np.ones_like(x), **({"up": np.ones_like(x)} if takes_up else {})}
     lines = run(ActivationBackward(**fields, gated=takes_up, wrt=("x",), return_output=True).text, arrays, {})
     axes.plot(x, lines["y"], label="f(x, 1)" if takes_up else "f")

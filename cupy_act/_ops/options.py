@@ -146,7 +146,6 @@ GATED_DEFAULTS: dict[str, Any] = {
 # Added after `define` was released, so a parameter of one of these names shadows the option.
 LATER_DEFAULTS: dict[str, Any] = {"order": "C"}
 CHECKS: dict[str, Check] = {
-    "alpha": finite,
     "gate_cap": finite_positive,
     "up_cap": optional(finite_positive),
     "limit": optional(positive),

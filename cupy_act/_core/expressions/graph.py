@@ -8,8 +8,10 @@ import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ..dtypes import FLOAT32_MAX
+
 MAX_OPERATIONS = 500
-LARGEST_CONSTANT = 3.4028234663852886e38
+LARGEST_CONSTANT = FLOAT32_MAX
 
 LEAVES = ("x", "up", "parameter", "constant")  # the last two hold a position and a value, where others hold operands
 X, UP = ("x",), ("up",)

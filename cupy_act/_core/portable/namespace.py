@@ -60,7 +60,7 @@ class Namespace:
 
     def dense(self, array: Any) -> Any:
         """Row-major, where arrays have strides."""
-        return np.ascontiguousarray(array) if self.library is np else array
+        return np.ascontiguousarray(array)
 
     def reinterpret(self, array: Any, dtype: str) -> Any:
         """The same bits, as another dtype of the same size."""

@@ -40,6 +40,9 @@ class JaxNamespace(Namespace):
         # XLA may skip a rounding whose result is widened again, but codes must be the same for whoever reads them.
         return jax.lax.optimization_barrier(converted) if dtype in FLOAT8 else converted
 
+    def dense(self, array: Any) -> Any:
+        return array
+
     def reinterpret(self, array: Any, dtype: str) -> Any:
         return array if array.dtype == NUMPY[dtype] else jax.lax.bitcast_convert_type(array, NUMPY[dtype])
 

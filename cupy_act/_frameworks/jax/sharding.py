@@ -1,6 +1,5 @@
 """How a call splits over a mesh: as far as the family's axes allow. The rest is gathered."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -55,7 +54,7 @@ class Split:
 def with_unrounded(family: Family, sums: Mapping[str, tuple[Any, ...]]) -> Family:
     """The call whose results stay in float32 where `sums` has mesh axes to add them over."""
     more = [name for name, over in sums.items() if over]
-    return dataclasses.replace(family, unrounded=tuple(sorted({*family.unrounded, *more})))
+    return family.replace(unrounded=tuple(sorted({*family.unrounded, *more})))
 
 
 def summed(part: Any, over: tuple[Any, ...], dtype: Any) -> Any:

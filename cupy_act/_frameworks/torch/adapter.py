@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from ..._core.arrays import CPU, Spec, memory_order
 from ..._core.dtypes import ITEMSIZE, Array, name_of
-from ..._core.family import family_of
+from ..._core.family import Family, family_of
 from ..._core.portable import Namespace
 from ..adapter import Allocator
 from ..buffer import Buffer
@@ -28,6 +28,16 @@ def _device(number: int) -> torch.device:
 
 def spec_of(tensor: torch.Tensor) -> Spec:
     return Spec(tuple(tensor.shape), name_of(tensor.dtype))
+
+
+def specs_of(tensors: Arrays) -> dict[str, Spec]:
+    return {name: spec_of(tensor) for name, tensor in tensors.items()}
+
+
+def result_specs(family: Family, arrays: Arrays, outs: Arrays) -> dict[str, Spec]:
+    """Checks shapes and dtypes, and describes the results. Only x's strides count, for order="K"."""
+    inputs = specs_of(arrays)
+    return family.results(inputs | {"x": inputs["x"]._replace(strides=arrays["x"].stride())}, specs_of(outs))
 
 
 class NoMemory(TypeError):
@@ -130,8 +140,7 @@ def laid_out(tensor: torch.Tensor, like: Spec) -> torch.Tensor:
 def checked_results(call: str, arrays: Arrays, outs: Arrays) -> dict[str, Spec]:
     """The checks that need no memory."""
     family, x = family_of(call), arrays["x"]
-    inputs, buffers = ({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs))
-    results = family.results(inputs | {"x": inputs["x"]._replace(strides=x.stride())}, buffers)
+    results = result_specs(family, arrays, outs)
     for name, tensor in (*arrays.items(), *((family.out_label(name), out) for name, out in outs.items())):
         if tensor.device != x.device and not (name in family.counts and tensor.device.type == "cpu"):
             raise ValueError(f"{family.name}: {name} must be on x's device, {x.device}, got {tensor.device}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._core.results import CONTAINERS, STATIC_TYPES
+from ..._core.results import CONTAINERS, STATIC_TYPES, split_fields
 from .internals import PYTREE
 
 Context = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]  # the fields that hold a tensor, and the static ones
@@ -29,8 +29,7 @@ def _is_present(field: Any) -> bool:
 
 
 def _register(container: Any) -> None:
-    array_fields = [field.name for field in dataclasses.fields(container) if not field.metadata.get("static")]
-    static_fields = [field.name for field in dataclasses.fields(container) if field.metadata.get("static")]
+    array_fields, static_fields = split_fields(container)
     required = [field.name for field in dataclasses.fields(container) if not field.kw_only]
 
     def flatten(value: Any) -> tuple[list[Any], Context]:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from ..._core.arrays import dense_strides
 from ..._core.family import Axes, Labels, family_of
 from ..registry import Arrays, Runner
-from .adapter import ADAPTER, spec_of
+from .adapter import ADAPTER, result_specs, specs_of
 from .operators import CALL, LIBRARY, WRITES, as_kernel, invoke
 
 Cut = tuple[str, Any] | None  # the label that one axis of the mesh splits, and a placement that does so
@@ -59,9 +59,7 @@ def _on_mesh(what: str, tensor: torch.Tensor, mesh: Any, *, may_be_plain: bool) 
 def on_shards(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     """Autograd can follow this, if it can follow `run`."""
     family = family_of(call)
-    inputs, buffers = ({name: spec_of(tensor) for name, tensor in some.items()} for some in (arrays, outs))
-    ordered = inputs["x"]._replace(strides=arrays["x"].stride())
-    results, axes = family.results(inputs | {"x": ordered}, buffers), family.axes(inputs)
+    results, axes = result_specs(family, arrays, outs), family.axes(specs_of(arrays))
     mesh = next(t.device_mesh for t in (*arrays.values(), *outs.values()) if isinstance(t, DTensor))
     tensors = {}
     for name, tensor in (arrays | outs).items():
@@ -89,9 +87,9 @@ def on_shards(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
     finished = dict(outs)
     for name, spec in results.items():
-        shape = axes.shapes.get(name, spec.shape)
         if name in own:
             continue
+        shape = axes.shapes.get(name, spec.shape)
         strides = spec.strides or dense_strides(shape)
         result: Any = DTensor.from_local(values[name], mesh, partial[name], shape=torch.Size(shape), stride=strides)
         dtype = outs[name].dtype if name in outs else ADAPTER.native_dtype(spec.dtype)

@@ -11,7 +11,7 @@ from ..._core.family import family_of
 from ..._core.portable import Whole
 from ..registry import Arrays
 from . import internals
-from .adapter import checked_results, has_memory, laid_out, new_like, spec_of
+from .adapter import checked_results, has_memory, laid_out, new_like, spec_of, specs_of
 from .buffers import refuse_overlaps
 from .portable import TorchNamespace
 
@@ -19,7 +19,7 @@ from .portable import TorchNamespace
 def results_of(call: str, arrays: Arrays, outs: Arrays, style: str = "whole") -> Arrays:
     """Nothing is written but a pool, and the results may be views of each other."""
     family, x = family_of(call), arrays["x"]
-    results, inputs = checked_results(call, arrays, outs), {name: spec_of(t) for name, t in arrays.items()}
+    results, inputs = checked_results(call, arrays, outs), specs_of(arrays)
     on_device = {name: tensor.to(x.device) if name in family.counts else tensor for name, tensor in arrays.items()}
     work = Whole(TorchNamespace(x.device, style), on_device, inputs, results, {n: outs[n] for n in family.kept(outs)})
     family.compute(work)
@@ -31,7 +31,7 @@ def _check_counts_on_host(call: str, arrays: Arrays) -> None:
     for name in family.counts.intersection(arrays):
         counts = torch.func.debug_unwrap(arrays[name])  # it has more axes if vmap maps it
         if counts.is_cpu and has_memory(counts) and counts.shape == arrays[name].shape:
-            family.check_counts(name, np.from_dlpack(counts), {name: spec_of(t) for name, t in arrays.items()})
+            family.check_counts(name, np.from_dlpack(counts), specs_of(arrays))
 
 
 def on_another_device(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
