@@ -85,12 +85,8 @@ def memory_order(shape: Shape, strides: Shape) -> Shape:
     position = 0
     for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         if not (surely(size <= 1) or surely(stride == 0)):
-            telling = [i for i, other in enumerate(order) if not surely(shape[other] <= 1)]
-            shorter = [
-                i
-                for i in telling
-                if surely(abs(strides[order[i]]) > 0) and surely(abs(strides[order[i]]) < abs(stride))
-            ]
+            placed = {i: abs(strides[other]) for i, other in enumerate(order) if not surely(shape[other] <= 1)}
+            shorter = [i for i, step in placed.items() if surely(step > 0) and surely(step < abs(stride))]
             position = min(shorter, default=len(order))
         order.insert(position, axis)
         position += 1

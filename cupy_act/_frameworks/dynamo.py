@@ -15,7 +15,7 @@ def _build(build: Callable[..., Any], text: str, keys: tuple[str, ...], *values:
 torch.compiler.assume_constant_result(_build)
 
 
-def _fixed(key: str, value: Any) -> Any:
+def _guarded(key: str, value: Any) -> Any:
     """Dynamo makes a number symbolic once it has seen it change. An option must be guarded on its value."""
     if isinstance(value, (np.ndarray, np.generic)):
         # Dynamo holds it as a tensor. Without fullgraph, this error makes it run the call outside the graph.
@@ -26,7 +26,7 @@ def _fixed(key: str, value: Any) -> Any:
 
 
 def constant(build: Callable[..., Any], text: str, options: Mapping[str, Any]) -> Any:
-    return _build(build, text, tuple(options), *[_fixed(key, value) for key, value in options.items()])
+    return _build(build, text, tuple(options), *[_guarded(key, value) for key, value in options.items()])
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator,misc,unused-ignore]

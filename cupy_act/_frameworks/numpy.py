@@ -21,12 +21,12 @@ def span_elements(shape: Shape, strides: Shape) -> int:
     return math.prod(shape) and 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-class _Integers(np.ndarray[Any, Any]):
+class _IntegersAsFloats(np.ndarray[Any, Any]):
     """Integers that the checks take for float64. The NumPy code converts them block by block, as it reads them."""
 
 
 def _dtype(array: Array) -> Any:
-    return NUMPY["float64"] if type(array) is _Integers else array.dtype
+    return NUMPY["float64"] if type(array) is _IntegersAsFloats else array.dtype
 
 
 def _empty(shape: Shape, strides: Shape, dtype: Any) -> Array:
@@ -85,4 +85,4 @@ def _operand(family: Family, name: str, value: Any) -> Array:
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
         return host_values(family, name, value)
     require_unmasked(family, name, value)
-    return np.asarray(value) if family.takes_integers(name, name_of(value.dtype)) else value.view(_Integers)
+    return np.asarray(value) if family.takes_integers(name, name_of(value.dtype)) else value.view(_IntegersAsFloats)

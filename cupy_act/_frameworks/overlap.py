@@ -25,7 +25,7 @@ class Overlaps:
         """`views` has the inputs, then the buffers. Raises for a buffer that overlaps itself."""
         self._family, self._views, self._input_count = family, views, input_count
         self._pairs: list[tuple[int, int, int, int, set[int]]] = []
-        spans = [_at(view, 0).span() for view in views]
+        spans = [_buffer_at(view, 0).span() for view in views]
         for second, out in enumerate(views[input_count:], input_count):
             if _overlaps_itself(out):
                 label = family.out_label(out.name)
@@ -61,13 +61,13 @@ class Overlaps:
         return spoiled
 
 
-def _at(view: View, address: int) -> Buffer:
+def _buffer_at(view: View, address: int) -> Buffer:
     return Buffer(view.shape, view.strides, view.dtype, CPU, address)
 
 
 def _numpy_view(view: View, offset: int) -> Array:
     """Of memory that need not exist: NumPy finds an overlap from addresses and strides, and reads nothing."""
-    return _at(view, _ANY_ADDRESS + offset).to_numpy()
+    return _buffer_at(view, _ANY_ADDRESS + offset).to_numpy()
 
 
 def _share_memory(a: Array, b: Array) -> bool:

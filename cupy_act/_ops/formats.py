@@ -10,14 +10,16 @@ from .._families.quantize.format import E2M1, E4M3, SIDE
 from .._frameworks import constant
 from .options import Check, dtype_name, finite, flag, one_of, whole_number
 
-_CODES = {"e4m3": E4M3, "e5m2": "float8_e5m2"}
+_FP8_DTYPES = {"e4m3": E4M3, "e5m2": "float8_e5m2"}
 _DEFAULT_FLOOR = 1e-10
 
 
-def _code(what: str, dtype: Any) -> str:
+def _fp8_name(what: str, dtype: Any) -> str:
     """Also takes a framework's float8 dtype, or its name."""
     name = dtype if isinstance(dtype, str) else dtype_name(dtype)
-    return next((short for short, long in _CODES.items() if name == long), None) or one_of(*_CODES)(what, dtype)
+    return next((short for short, long in _FP8_DTYPES.items() if name == long), None) or one_of(*_FP8_DTYPES)(
+        what, dtype
+    )
 
 
 def _block(what: str, block: Any) -> Any:
@@ -42,12 +44,12 @@ def _checked_fp8(
     if layout == "packed" and not pow2:
         raise ValueError(f"{name}: scale_layout 'packed' holds exponents alone, so it needs pow2=True")
     floor = abs(floor)  # kernels compare its bits, by which -0.0 would exceed every amax
-    return _code(f"{name}: dtype", dtype), block, pow2, floor, layout
+    return _fp8_name(f"{name}: dtype", dtype), block, pow2, floor, layout
 
 
 _MX_CHECKS: dict[str, Check] = {
     "scale_layout": one_of("row_major", "swizzled"),
-    "dtype": _code,
+    "dtype": _fp8_name,
     "rounding": one_of("up", "down"),
 }
 
@@ -127,14 +129,14 @@ class NVFP4:
 AnyFormat = FP8 | MXFP8 | MXFP4 | NVFP4
 
 
-def described(what: str, format: Any) -> tuple[Any, ...]:
+def format_fields(what: str, format: Any) -> tuple[Any, ...]:
     """The fields of a `Format`."""
     if isinstance(format, FP8):
         block = "square" if isinstance(format.block, tuple) else format.block
         scale_type, rounding = E8M0 if format.scale_layout == "packed" else "float32", "up" if format.pow2 else "none"
-        return _CODES[format.dtype], block, scale_type, format.scale_layout, rounding, format.amax_floor
+        return _FP8_DTYPES[format.dtype], block, scale_type, format.scale_layout, rounding, format.amax_floor
     if isinstance(format, MXFP8):
-        return _CODES[format.dtype], 32, E8M0, format.scale_layout, "up", _DEFAULT_FLOOR
+        return _FP8_DTYPES[format.dtype], 32, E8M0, format.scale_layout, "up", _DEFAULT_FLOOR
     if isinstance(format, MXFP4):
         return E2M1, 32, E8M0, format.scale_layout, format.rounding, 0.0
     if isinstance(format, NVFP4):

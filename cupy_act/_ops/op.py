@@ -21,7 +21,7 @@ from .quantized import (
 )
 
 
-def _present(
+def _add_given(
     arrays: dict[str, Any],
     options: Any,
     up: Any,
@@ -49,7 +49,7 @@ def _present(
         arrays["row_counts"] = row_counts
 
 
-def _move_arrays(parameters: tuple[str, ...], options: Any, arrays: dict[str, Any]) -> None:
+def _move_array_parameters(parameters: tuple[str, ...], options: Any, arrays: dict[str, Any]) -> None:
     """Moves the parameters that are arrays out of the options, which are constants of the call."""
     for name in parameters:
         if name in options and is_array(options[name]):
@@ -93,11 +93,11 @@ class Op:
         if up is not None:
             arrays["up"] = up
         if not (bias is up_bias is row_scale is row_mask is group_sizes is row_counts is None):  # spares a call
-            _present(arrays, options, None, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
+            _add_given(arrays, options, None, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         if options:
             for name in self._parameters:  # this too spares a call
                 if name in options and not isinstance(options[name], NUMBERS):  # type: ignore[literal-required]
-                    _move_arrays(self._parameters, options, arrays)
+                    _move_array_parameters(self._parameters, options, arrays)
             call = constant(recipe.forward_call, self._text, options)
         else:
             call = self._plain_call
@@ -132,9 +132,9 @@ class Op:
         arrays = {"x": x, "dy": dy}
         if transposed is not None and "transposed" in self._parameters:
             options["transposed"], transposed = transposed, None  # type: ignore[typeddict-unknown-key]
-        _present(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
+        _add_given(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         if options:
-            _move_arrays(self._parameters, options, arrays)
+            _move_array_parameters(self._parameters, options, arrays)
         settings = {"wrt": wrt, "return_output": return_output, **options}
         if format is transposed is quant_scale is None:
             call = constant(recipe.backward_call, self._text, settings)
@@ -170,8 +170,8 @@ class Op:
         if transposed is not None and "transposed" in self._parameters:
             settings["transposed"], transposed = transposed, None
         if settings:
-            _move_arrays(self._parameters, settings, arrays)
-        _present(arrays, settings, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
+            _move_array_parameters(self._parameters, settings, arrays)
+        _add_given(arrays, settings, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         add_storage(name, settings, arrays, format, transposed, quant_scale)
         call = constant(recipe.quantize_call, self._text, settings)
         return quantized_result(run(call, arrays, quantized_buffers(name, out)), format, transposed, out)

@@ -7,7 +7,7 @@ from .._core.results import Grads, buffers_of, container, grads_of
 from .._families.quantize import Dequantize
 from .._families.quantize.format import TRANSPOSED, Format
 from .._frameworks import constant, run
-from .formats import NVFP4, AnyFormat, described
+from .formats import NVFP4, AnyFormat, format_fields
 from .options import NUMBERS, finite_positive
 
 # Among a call's settings. No parameter of a defined op can have a name with a dot.
@@ -38,7 +38,7 @@ class Quantized:
 
     def dequantize(self) -> Any:
         """The values as float32, in the data's framework."""
-        settings = dict(zip(_FORMAT, described("dequantize: format", self.format), strict=True))
+        settings = dict(zip(_FORMAT, format_fields("dequantize: format", self.format), strict=True))
         arrays = {"x": self.data, "scale": self.scale}
         if isinstance(self.format, NVFP4) and self.tensor_scale is not None:
             arrays["tensor_scale"] = self.tensor_scale
@@ -49,9 +49,9 @@ def add_storage(
     op: str, settings: dict[str, Any], arrays: dict[str, Any], format: Any, transposed: Any, quant_scale: Any
 ) -> None:
     """Adds these three arguments to a call's constant settings, or to its arrays."""
-    settings.update(zip(_FORMAT, described(f"{op}: format", format), strict=True))
+    settings.update(zip(_FORMAT, format_fields(f"{op}: format", format), strict=True))
     if transposed is not None:
-        settings.update(zip(_TRANSPOSED, described(f"{op}: transposed", transposed), strict=True))
+        settings.update(zip(_TRANSPOSED, format_fields(f"{op}: transposed", transposed), strict=True))
     if quant_scale is not None:
         (settings if isinstance(quant_scale, NUMBERS) else arrays)["quant_scale"] = quant_scale
 

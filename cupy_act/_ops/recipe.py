@@ -158,7 +158,7 @@ def plain_call_and_parameters(text: str, /) -> tuple[str, ...]:
     return forward_call(text), *recipe_of(text).parameters
 
 
-def _wanted(recipe: Recipe, wrt: Any, return_output: Any) -> dict[str, Any]:
+def _gradient_fields(recipe: Recipe, wrt: Any, return_output: Any) -> dict[str, Any]:
     names = gradient_names(f"{recipe.name}: wrt", wrt)
     return {
         "wrt": names and tuple(PARAMETER + name if name in recipe.parameters else name for name in names),
@@ -168,7 +168,7 @@ def _wanted(recipe: Recipe, wrt: Any, return_output: Any) -> dict[str, Any]:
 
 def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any) -> str:
     recipe = recipe_of(text)
-    return ActivationBackward(**_wanted(recipe, wrt, return_output), **recipe.formula(options)).text
+    return ActivationBackward(**_gradient_fields(recipe, wrt, return_output), **recipe.formula(options)).text
 
 
 def _quantizing_fields(recipe: Recipe, options: dict[str, Any], inapplicable: tuple[str, ...]) -> dict[str, Any]:
@@ -186,4 +186,6 @@ def quantize_call(text: str, /, **options: Any) -> str:
 
 def quantize_backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any) -> str:
     recipe = recipe_of(text)
-    return QuantizeBackward(**_quantizing_fields(recipe, options, ()), **_wanted(recipe, wrt, return_output)).text
+    return QuantizeBackward(
+        **_quantizing_fields(recipe, options, ()), **_gradient_fields(recipe, wrt, return_output)
+    ).text

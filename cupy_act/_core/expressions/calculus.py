@@ -86,17 +86,17 @@ class _Derivative:
     def __init__(self, graph: _Builder, result: int, leaf: Node) -> None:
         self.g, self.leaf, self.zero = graph, leaf, graph.add("constant", 0.0)
         self.slopes: dict[int, int] = {}
-        self._can_be_off: list[bool] = []
+        self._zeroable: list[bool] = []
         for number in graph.needed_for([result]):
             self.slopes[number] = self._of(number)
 
-    def _is_switched(self, slope: int) -> bool:
+    def _can_be_zeroed(self, slope: int) -> bool:
         """Whether `where`s can set this slope to 0."""
-        known = self._can_be_off
+        known = self._zeroable
         for number in range(len(known), slope + 1):
             kind, parts = self.g.nodes[number][0], [known[operand] for operand in self.g.operands(number)]
-            is_off = all(parts) if kind in ("add", "sub", "neg") else kind == "where" and any(parts[1:])
-            known.append(is_off or number == self.zero)
+            is_zeroable = all(parts) if kind in ("add", "sub", "neg") else kind == "where" and any(parts[1:])
+            known.append(is_zeroable or number == self.zero)
         return known[slope]
 
     def _times(self, factor: int, slope: int) -> int:
@@ -104,9 +104,9 @@ class _Derivative:
         g, (kind, *operands) = self.g, self.g.nodes[slope]
         if slope == self.zero:
             return slope
-        if not self._is_switched(slope):
+        if not self._can_be_zeroed(slope):
             return g("mul", factor, slope)
-        if kind == "where" and all(o == self.zero or not self._is_switched(o) for o in operands[1:]):
+        if kind == "where" and all(o == self.zero or not self._can_be_zeroed(o) for o in operands[1:]):
             return g("where", operands[0], *(o if o == self.zero else g("mul", factor, o) for o in operands[1:]))
         return g("where", g("eq", slope, 0.0), 0.0, g("mul", factor, slope))
 

@@ -38,11 +38,13 @@ class _Program:
                 rest[0] in terms.full if kind == "parameter" else any(map(is_full.get, graph.operands(number)))
             )
         # A result is never an input itself, which storing another result could overwrite.
-        ones = [root if graph.operands(root) else graph.add("mul", root, graph.add("constant", 1.0)) for root in roots]
-        is_full |= {new: is_full[old] for old, new in zip(roots, ones, strict=True)}
-        self.roots = dict(zip(terms.roots, ones, strict=True))
+        outputs = [
+            root if graph.operands(root) else graph.add("mul", root, graph.add("constant", 1.0)) for root in roots
+        ]
+        is_full |= {new: is_full[old] for old, new in zip(roots, outputs, strict=True)}
+        self.roots = dict(zip(terms.roots, outputs, strict=True))
         self.partial = [name for name, root in self.roots.items() if not is_full[root]]
-        order = graph.needed_for(ones)
+        order = graph.needed_for(outputs)
         self.inputs = {n: graph.nodes[n][1] for n in order if graph.nodes[n][0] == "parameter"}
         with np.errstate(over="ignore"):
             self.constants = {n: float(np.dtype(math).type(v)) for n in order if (v := graph.value(n)) is not None}

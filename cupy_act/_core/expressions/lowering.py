@@ -109,10 +109,10 @@ class _Lowered(Graph):
 def lower(graph: Graph, roots: list[int], style: str, dtype: str) -> tuple[Graph, list[int]]:
     lowered = _Lowered(style, dtype)
     roots = lowered.include(graph, roots)
-    return (lowered, _guarded(lowered, roots)) if style == "differentiated" else (lowered, roots)
+    return (lowered, _guard_branches(lowered, roots)) if style == "differentiated" else (lowered, roots)
 
 
-def _guarded(g: Graph, roots: list[int]) -> list[int]:
+def _guard_branches(g: Graph, roots: list[int]) -> list[int]:
     """The same values, with branches that cannot spoil a derivative.
 
     Reverse mode sends 0 into the branch of a `where` that is not taken, and that times an infinite slope is NaN. So

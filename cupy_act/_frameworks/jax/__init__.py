@@ -52,12 +52,12 @@ def _finish_pending_work(process: int) -> None:
         return
     with jax.set_mesh(None), jax.transfer_guard("allow"):
         # A device starts its programs in order, so this one also waits for those whose results were dropped.
-        last = [_nothing(jax.device_put(np.zeros(1, np.uint8), device)) for device in jax.local_devices()]
+        last = [_tiny_program(jax.device_put(np.zeros(1, np.uint8), device)) for device in jax.local_devices()]
     for array in last + jax.live_arrays():
         with contextlib.suppress(Exception):  # an unread result's error is of no use now
             array.block_until_ready()
 
 
-_nothing = jax.jit(lambda x: ~x)
+_tiny_program = jax.jit(lambda x: ~x)
 
 atexit.register(_finish_pending_work, os.getpid())  # JAX registered its own cleanup earlier, so that runs later

@@ -33,7 +33,7 @@ def _backward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arr
 
 def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     if any(name.startswith("saved_") for name in family.result_names(arrays)):  # it is part of a derivative already
-        _refuse_codes(family)
+        _refuse_saved_fp8(family)
     training, inputs = family.for_training(), _types_of(arrays)
     everything = differentiable(training, arrays)
     results = {name: everything[name] for name in results_of(family, specs_of(arrays))}
@@ -72,7 +72,7 @@ def _gradients(training: Family, inputs: Types, saved: Arrays, cotangents: Array
 def _portable_tangents(family: Family, wanted: Types, arrays: Arrays, tangents: Arrays) -> Arrays:
     inputs, mesh = specs_of(arrays), explicit_mesh(arrays)
     if inputs["x"].dtype not in FLOATS:
-        _refuse_codes(family)
+        _refuse_saved_fp8(family)
     results = {name: spec for name, spec in results_of(family, inputs).items() if name in wanted}
 
     def portable(arrays: Arrays) -> Arrays:
@@ -89,7 +89,7 @@ def _portable_tangents(family: Family, wanted: Types, arrays: Arrays, tangents: 
         return partial_jvp(jax.checkpoint(automatic, prevent_cse=False), arrays, tangents)[1]
 
 
-def _refuse_codes(family: Family) -> NoReturn:
+def _refuse_saved_fp8(family: Family) -> NoReturn:
     raise TypeError(
         f"{family.name}: save_input keeps x as FP8, which gives only first derivatives in reverse mode; "
         "for second derivatives or forward mode, leave it out"

@@ -31,7 +31,7 @@ def adopted(family: Family, arrays: Arrays) -> Arrays:
                 host[name] = values
         elif value is x or is_traced(value):
             native[name] = value
-        elif name in family.counts and _number(value) == CPU and value.is_fully_addressable:
+        elif name in family.counts and _device_number(value) == CPU and value.is_fully_addressable:
             host[name] = np.asarray(value)
         else:
             _check_device(family, name, value, x)
@@ -46,12 +46,12 @@ def _is_concrete(x: Any) -> bool:
     return isinstance(x, jax.Array) and not is_traced(x)
 
 
-def _number(array: Any) -> int:
+def _device_number(array: Any) -> int:
     device = next(iter(array.sharding.addressable_devices))
     return CPU if device.platform == "cpu" else device.local_hardware_id
 
 
-def _place(array: Any) -> str:
+def _device_names(array: Any) -> str:
     return ", ".join(map(str, sorted(array.sharding.device_set, key=lambda device: device.id)))
 
 
@@ -60,13 +60,15 @@ def _check_device(family: Family, name: str, array: Any, x: Any) -> None:
     if array.committed and _is_concrete(x):
         ours, theirs = x.sharding.device_set, array.sharding.device_set
         if ours != theirs and (x.committed or not ours < theirs):
-            raise ValueError(f"{family.name}: {name} must be on x's device, {_place(x)}, got {_place(array)}")
+            raise ValueError(
+                f"{family.name}: {name} must be on x's device, {_device_names(x)}, got {_device_names(array)}"
+            )
 
 
 def _check_foreign_device(family: Family, name: str, value: Any, x: Any) -> None:
     device = device_of(family, name, value)
-    if _is_concrete(x) and device != _number(x) and not (device == CPU and name in family.counts):
-        raise ValueError(f"{family.name}: {name} must be on x's device, {_place(x)}, got {device_name(device)}")
+    if _is_concrete(x) and device != _device_number(x) and not (device == CPU and name in family.counts):
+        raise ValueError(f"{family.name}: {name} must be on x's device, {_device_names(x)}, got {device_name(device)}")
 
 
 def _snapshot(values: Array) -> Array:

@@ -56,7 +56,7 @@ class TorchAdapter(Eager):
 
     def __init__(self) -> None:
         super().__init__()
-        self.address, self.stream = torch.Tensor.data_ptr, self._first_stream
+        self.address, self.stream = torch.Tensor.data_ptr, self._stream_on_first_use
 
     def describe(self, array: torch.Tensor) -> tuple[Any, Any, Any, Any, int]:
         try:
@@ -112,7 +112,7 @@ class TorchAdapter(Eager):
         with torch.inference_mode():  # which spares each operation autograd's bookkeeping
             yield CpuNamespace(), arrays
 
-    def _first_stream(self, device: int) -> int:
+    def _stream_on_first_use(self, device: int) -> int:
         """Finds the quickest way to ask, which then takes this method's place."""
         self.stream = internals.stream_reader(device)
         return self.stream(device)

@@ -12,7 +12,7 @@ from ..._core.family import family_of
 from ..constants import constant, is_dynamo
 from ..registry import Arrays, Runner
 from . import internals, whole
-from .operators import invoke, refuse_out
+from .operators import invoke, out_refusal
 
 
 class Recording(NamedTuple):
@@ -36,15 +36,24 @@ def training_call(call: str, /) -> str:
 
 
 def _recording(call: str, /, inputs: tuple[str, ...], for_training: bool) -> Recording:
-    family = family_of(call := training_call(call) if for_training else call)
+    if for_training:
+        call = training_call(call)
+    family = family_of(call)
     results = family.result_names(inputs)
     stand_ins = {i: results.index(f"saved_{name}") for i, name in enumerate(inputs) if f"saved_{name}" in results}
     # Stand-ins stay in the graph, or a second derivative through them would silently be zero.
     carriers = results if family.is_gradient else family.carriers()
     constants = [i for i, name in enumerate(results) if name not in carriers and i not in stand_ins.values()]
-    more = () if family.is_gradient else tuple(f"d{name}" for name in carriers[1:])
-    saving = tuple(stand_ins.items()), tuple(constants), more, family.adjoint(inputs, 2) is not None
-    return Recording(call, inputs, results, family.is_gradient, *saving)
+    return Recording(
+        call,
+        inputs,
+        results,
+        is_gradient=family.is_gradient,
+        stand_ins=tuple(stand_ins.items()),
+        constants=tuple(constants),
+        more_gradients=() if family.is_gradient else tuple(f"d{name}" for name in carriers[1:]),
+        has_adjoint=family.adjoint(inputs, x_rank=2) is not None,  # x's rank decides which it is, but not whether
+    )
 
 
 def recording_of(call: str, inputs: tuple[str, ...], for_training: bool) -> Recording:
@@ -61,7 +70,9 @@ def _adjoint_call(call: str, /, inputs: tuple[str, ...], x_rank: int) -> str:
     return adjoint.text
 
 
-def remember(ctx: Any, recording: Recording, run: Runner, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def save_for_gradients(
+    ctx: Any, recording: Recording, run: Runner, inputs: Sequence[Tensor], results: Sequence[Tensor]
+) -> None:
     """`run` will make the backward call."""
     ctx.call, ctx.inputs, ctx.x_dtype, ctx.run = recording.call, recording.inputs, inputs[0].dtype, run
     ctx.differentiable_results = recording.results if recording.is_gradient else None
@@ -115,7 +126,7 @@ class CupyAct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: Recording, run: Runner, run_backward: Runner, *inputs: Tensor) -> Any:
         results = _results(recording, run, inputs)
-        remember(ctx, recording, run_backward, inputs, results)
+        save_for_gradients(ctx, recording, run_backward, inputs, results)
         return results
 
     @staticmethod
@@ -139,7 +150,7 @@ class CupyActTransformable(CupyAct):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        remember(ctx, inputs[0], inputs[2], inputs[3:], output)
+        save_for_gradients(ctx, inputs[0], inputs[2], inputs[3:], output)
 
 
 _apply = internals.quick_apply(CupyAct)
@@ -150,7 +161,7 @@ def needs_gradient(call: str, arrays: Arrays, outs: Arrays) -> bool:
     if not torch.is_grad_enabled() or not any([t.requires_grad for t in (*arrays.values(), *outs.values())]):
         return False
     if outs:
-        raise ValueError(constant(refuse_out, call, {"outs": tuple(outs)}))
+        raise ValueError(constant(out_refusal, call, {"outs": tuple(outs)}))
     return True
 
 
@@ -160,7 +171,7 @@ def has_tangent(call: str, arrays: Arrays, outs: Arrays) -> bool:
     if not internals.may_have_tangents() or all([forward_ad.unpack_dual(t).tangent is None for t in tensors]):
         return False
     if outs:
-        raise ValueError(constant(refuse_out, call, {"outs": tuple(outs)}))
+        raise ValueError(constant(out_refusal, call, {"outs": tuple(outs)}))
     return True
 
 

@@ -16,9 +16,9 @@ from ..registry import Arrays
 from . import internals
 from .adapter import has_memory
 
-_STORAGES_APART = 1 << 56
+_GAP_BETWEEN_STORAGES = 1 << 56
 # Before this release, Inductor counts an input's offset twice when it clones the input to keep its old values.
-_CLONES_AT_AN_OFFSET = torch.__version__ >= "2.13"
+_CLONE_KEEPS_OFFSET = torch.__version__ >= "2.13"
 _is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined,unused-ignore]
 
 
@@ -34,7 +34,7 @@ def need_copies(outs: Sequence[Tensor]) -> bool:
     return not all(map(has_memory, outs))
 
 
-def is_found_again(out: Tensor) -> bool:
+def compiler_finds(out: Tensor) -> bool:
     """Whether the compiler hands the operator the right memory.
 
     It rebuilds a view from its base by the offset in the storage. That goes wrong if the base has an offset too, now
@@ -45,7 +45,7 @@ def is_found_again(out: Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import sym_eq
 
     base = internals.base_in_graph(out)
-    if base is None or not (_CLONES_AT_AN_OFFSET or known(base.storage_offset() == 0)):
+    if base is None or not (_CLONE_KEEPS_OFFSET or known(base.storage_offset() == 0)):
         return False
     if base is out:
         return True
@@ -68,7 +68,7 @@ def is_found_again(out: Tensor) -> bool:
 def as_view_of_its_base(out: Tensor) -> tuple[Any, ...] | None:
     """A base that the compiler does find again, and the size, strides and offset from there that give `out`."""
     base = internals.base_in_graph(out)
-    if base is None or base.dtype != out.dtype or out.is_neg() or not is_found_again(base):
+    if base is None or base.dtype != out.dtype or out.is_neg() or not compiler_finds(base):
         return None
     return base, list(out.shape), list(out.stride()), out.storage_offset() - base.storage_offset()
 
@@ -93,6 +93,6 @@ def refuse_overlaps(call: str, outs: Arrays) -> None:
         if None not in numbers:
             shape, strides = numbers[1 : 1 + out.ndim], [out.itemsize * step for step in numbers[1 + out.ndim :]]
             views.append(View(name, tuple(shape), name_of(out.dtype), tuple(strides)))
-            start = storages.setdefault(_storage(out), len(storages) * _STORAGES_APART)
+            start = storages.setdefault(_storage(out), len(storages) * _GAP_BETWEEN_STORAGES)
             addresses.append(start + out.itemsize * numbers[0])
     Overlaps(family_of(call), views, 0).spoiled_inputs(addresses)

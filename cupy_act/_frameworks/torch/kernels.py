@@ -15,7 +15,7 @@ from ..imports import load_missed
 from ..registry import Arrays, Runner
 from . import autograd, batching, internals, routes, whole
 from .adapter import OWN_DEVICES, checked_results, new_like
-from .buffers import as_view_of_its_base, is_found_again, need_copies
+from .buffers import as_view_of_its_base, compiler_finds, need_copies
 from .operators import (
     CALL,
     DUAL,
@@ -28,7 +28,7 @@ from .operators import (
     invoke,
     invoke_and_copy,
     names_of,
-    refuse_out,
+    out_refusal,
     update_kernel,
 )
 
@@ -77,7 +77,7 @@ def _with_tangents(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     return invoke(call, arrays, outs)
 
 
-def _without_derivatives(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+def _refusing_derivatives(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     """Where no autograd kernel of ours has looked first, a derivative that arrives here would be dropped."""
     if outs:
         autograd.needs_gradient(call, arrays, outs)
@@ -91,9 +91,9 @@ def _register_public_autograd() -> None:
         call, names, tensors = inputs
         given = names_of(call, names)
         if given.outs:
-            raise ValueError(refuse_out(call, given.outs))
+            raise ValueError(out_refusal(call, given.outs))
         family_of(call).require_derivatives()
-        autograd.remember(ctx, autograd.recording_of(call, given.inputs, False), routes.run, tensors, output)
+        autograd.save_for_gradients(ctx, autograd.recording_of(call, given.inputs, False), routes.run, tensors, output)
         ctx.needed = [tensor.requires_grad for tensor in tensors]
 
     def backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -104,12 +104,12 @@ def _register_public_autograd() -> None:
 
 def _when_functionalized(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
     """Only here, on the way to a compiler or a decomposed program, is it known what a buffer is a view of."""
-    if all(map(is_found_again, arguments[3])):
+    if all(map(compiler_finds, arguments[3])):
         return mode.__torch_dispatch__(operator, types, arguments, keywords)
     call, names, tensors, (*others, last) = arguments
     with mode:
         # A pool is too large to copy.
-        if family_of(call).updates() and all(map(is_found_again, others)) and (view := as_view_of_its_base(last)):
+        if family_of(call).updates() and all(map(compiler_finds, others)) and (view := as_view_of_its_base(last)):
             result = UPDATE(call, names, tensors, [*others, view[0]], *view[1:])
             return None if operator is WRITES[0] else result
         # Inductor cannot copy E8M0 scales, and a call takes them as bytes too.
@@ -149,7 +149,7 @@ def _register(operator: Any) -> None:
     torch.library.register_vmap(operator, batching.vmap_rule(operator), lib=LIBRARY)
     backends = dict.fromkeys(map(str.upper, OWN_DEVICES), routes.direct)
     for backend, run in (*backends.items(), ("CompositeExplicitAutograd", whole.on_another_device)):
-        checked = run if internals.HAS_AUTOGRAD_KERNELS else functools.partial(_without_derivatives, run)
+        checked = run if internals.HAS_AUTOGRAD_KERNELS else functools.partial(_refusing_derivatives, run)
         LIBRARY.impl(operator, kernel(checked), backend)
     if internals.HAS_AUTOGRAD_KERNELS:
         LIBRARY.impl(operator, kernel(_through_autograd), "Autograd")

@@ -138,7 +138,7 @@ def as_kernel(operator: Any, run: Runner) -> Callable[..., Any]:
     return call_kernel if operator in (CALL, DUAL) else write_kernel
 
 
-def refuse_out(call: str, /, outs: tuple[str, ...]) -> str:
+def out_refusal(call: str, /, outs: tuple[str, ...]) -> str:
     """The message for buffers in a call that needs a derivative."""
     family = family_of(call)
     keyword = family.out_keyword(outs)

@@ -18,7 +18,7 @@ from . import traced
 from .adapter import ADAPTER, OWN_DEVICES, NoMemory, has_memory
 from .autograd import differentiate, needs_gradient
 from .internals import is_watched
-from .operators import refuse_out
+from .operators import out_refusal
 from .whole import on_another_device
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -29,7 +29,7 @@ direct = ADAPTER.execute
 
 def _recorded(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     if outs:
-        raise ValueError(refuse_out(call, tuple(outs)))
+        raise ValueError(out_refusal(call, tuple(outs)))
     x = arrays["x"]
     for name in family_of(call).counts:
         if name in arrays and not x.is_cpu and ADAPTER.has_host_values(arrays[name]) and has_memory(x):
@@ -49,7 +49,7 @@ def _elsewhere(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     return on_another_device(call, arrays, outs)
 
 
-def _adopting(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+def _indirect(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     """Turns whatever is no tensor into one, and then chooses again. Tensors alone are traced."""
     if is_dynamo():  # it has given up on the op, and must not trace what is left piece by piece
         from ..dynamo import outside_the_graph
@@ -70,7 +70,7 @@ def _adopting(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     return run_mixed(ADAPTER, run, call, arrays, outs, are_saved=_is_grad_enabled())
 
 
-def run(call: str, arrays: Arrays, outs: Arrays, recorded: Runner = _recorded, indirect: Runner = _adopting) -> Arrays:
+def run(call: str, arrays: Arrays, outs: Arrays, recorded: Runner = _recorded, indirect: Runner = _indirect) -> Arrays:
     """A plain tensor is just the memory at its address. An operator has its own way for any other."""
     if is_watched():
         return indirect(call, arrays, outs)

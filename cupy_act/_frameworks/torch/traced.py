@@ -26,7 +26,7 @@ def _slot(call: str, /, name: str) -> str:
     return "counts" if name in family.counts else "integers" if name in family.integer_inputs else "floats"
 
 
-def _needs_tensor(call: str, /, name: str, is_out: bool = False) -> str:
+def _tensor_refusal(call: str, /, name: str, is_out: bool = False) -> str:
     family = family_of(call)
     return f"{family.name}: {family.out_label(name) if is_out else name} must be a dense tensor here"
 
@@ -43,7 +43,7 @@ def _holds_gradient(value: Any) -> bool:
 
 def _from_python(call: str, name: str, value: Any, slot: str) -> Tensor:
     """A number or a list, whose items may be symbolic."""
-    refusal = constant(_needs_tensor, call, {"name": name})
+    refusal = constant(_tensor_refusal, call, {"name": name})
     if _holds_gradient(value):  # as_tensor would drop it
         raise TypeError(refusal + ", not a list of tensors that need a gradient; use torch.stack")
     convert = torch.tensor if slot == "counts" else torch.as_tensor  # which guards on every value
@@ -74,7 +74,7 @@ def as_tensor(call: str, name: str, value: Any, x: Any) -> Tensor:
     """A list, a number or a NumPy array gets the dtype that it has in an eager call. Counts stay on the host."""
     if not isinstance(value, Tensor):
         if name == "x" or value is None or isinstance(value, str):
-            raise TypeError(constant(_needs_tensor, call, {"name": name}))
+            raise TypeError(constant(_tensor_refusal, call, {"name": name}))
         slot = constant(_slot, call, {"name": name})
         is_python = isinstance(value, list | tuple | float | int | torch.SymInt | torch.SymFloat)
         value = _from_python(call, name, value, slot) if is_python else _from_numpy(call, name, value)
@@ -83,7 +83,7 @@ def as_tensor(call: str, name: str, value: Any, x: Any) -> Tensor:
         return value if slot == "counts" else value.to(x.device)
     # Dynamo takes no sparse tensor itself, and bans `layout` inside an autograd function's backward.
     if value.is_nested or (not is_dynamo() and value.layout != torch.strided):
-        raise TypeError(constant(_needs_tensor, call, {"name": name}))
+        raise TypeError(constant(_tensor_refusal, call, {"name": name}))
     return value
 
 
@@ -104,7 +104,7 @@ def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     arrays = {name: as_tensor(call, name, value, arrays["x"]) for name, value in arrays.items()}
     for name, out in outs.items():
         if not isinstance(out, Tensor):
-            raise TypeError(constant(_needs_tensor, call, {"name": name, "is_out": True}))
+            raise TypeError(constant(_tensor_refusal, call, {"name": name, "is_out": True}))
     for_training = needs_gradient(call, arrays, outs)
     # A compiled graph enters forward mode without telling Python, so `call` would not look for tangents.
     if is_dynamo() and internals.is_in_forward_mode() and (not outs or has_tangent(call, arrays, outs)):
