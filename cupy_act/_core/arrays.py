@@ -12,18 +12,18 @@ VECTOR_BYTES = 16
 
 
 class Spec(NamedTuple):
-    """What the checks see. Sizes may be symbolic."""
+    """An array as the checks see it. Under a tracer its sizes may be symbolic."""
 
     shape: Shape
     dtype: str
-    strides: Shape | None = None  # in elements: of a result that is not row-major, and of x under order="K"
+    strides: Shape | None = None  # in elements; given for a result that is not row-major, and for x, to keep its order
 
 
 Specs = Mapping[str, Spec]
 
 
 class View(NamedTuple):
-    """What a plan sees: an array, or part of one, without its address."""
+    """An array, or part of one, as a plan sees it: the layout in memory, but not the address."""
 
     name: str  # of the array, whose address is known at the launch
     shape: Shape
@@ -34,7 +34,7 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, name: str, spec: Spec, offset: int = 0) -> "View":
-        """A newly allocated array."""
+        """The view of an array that will be allocated for `spec`, and so is aligned."""
         strides = spec.strides or dense_strides(spec.shape)
         return cls(name, spec.shape, spec.dtype, tuple(s * ITEMSIZE[spec.dtype] for s in strides), 0, offset)
 
@@ -46,32 +46,38 @@ class View(NamedTuple):
         return View(self.name, shape, self.dtype, strides, self.misalignment, self.offset)
 
     def with_columns(self) -> "View":
-        """With at least one axis. A single column's stride means nothing, and must not count as strided."""
+        """The same memory with a last axis. If that has one column, it counts as dense whatever its stride was."""
         if self.shape and self.shape[-1] > 1:
             return self
         return self.reshaped(self.shape or (1,), (*self.strides[:-1], self.itemsize))
 
     def from_column(self, column: int) -> "View":
+        """The view moved to start at this column. Its shape stays as it is."""
         return self._replace(offset=self.offset + column * self.strides[-1])
 
 
 Views = Mapping[str, View]
 
 
-# For each framework's type of a comparison of symbolic sizes: whether it is known to hold.
+# Comparing symbolic sizes gives a framework's own type of bool. Its bridge registers here how `surely` reads one.
 SYMBOLIC_CONDITIONS: dict[type, Callable[[Any], bool]] = {}
 
 
 def surely(condition: Any) -> bool:
-    """False where it depends on data that a tracer does not have. The call is checked again when it runs."""
+    """Whether a comparison of sizes, which may be symbolic, is known to hold.
+
+    It is False where the answer depends on data that a tracer does not have. The call is checked again when it runs.
+    """
     return SYMBOLIC_CONDITIONS.get(type(condition), bool)(condition)
 
 
 def differ(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are known to differ."""
     return len(a) != len(b) or any(surely(m != n) for m, n in zip(a, b, strict=True))
 
 
 def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
+    """Row-major strides: in elements, or in bytes if `itemsize` is given."""
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)
@@ -80,7 +86,10 @@ def dense_strides(shape: Shape, itemsize: int = 1) -> Shape:
 
 
 def memory_order(shape: Shape, strides: Shape) -> Shape:
-    """The axes, from the longest stride to the shortest. One whose stride says nothing follows the axis before it."""
+    """The axes, from the longest stride to the shortest.
+
+    The stride of an axis of size 1, or of a broadcast one, says nothing. Such an axis stays behind the axis before it.
+    """
     order: list[int] = []
     position = 0
     for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
@@ -94,6 +103,7 @@ def memory_order(shape: Shape, strides: Shape) -> Shape:
 
 
 def strides_in_order(shape: Shape, order: Shape) -> Shape:
+    """The strides, in elements, of a dense array whose axes lie in memory in this order."""
     dense = dense_strides(tuple([shape[axis] for axis in order]))
     return tuple([dense[order.index(axis)] for axis in range(len(shape))])
 

@@ -1,6 +1,6 @@
 """The built-in functions, each as one expression. Its display, its derivatives and its portable code follow from that.
 
-The kernels take the hand-written header with the function's name in cuda_src/activations, which a test holds to it.
+The kernels use the hand-written header of the same name in cuda_src/activations. A test checks that the two agree.
 """
 
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ CATALOGUE = {
         "beta * x + where(x > 0, alpha_p * x * x, alpha_n * (expm1(minimum(x, eps)) - x))",
         {"alpha_p": 0.8, "alpha_n": 0.8, "beta": 0.5, "eps": -1e-6},
     ),
-    # A function without defaults is only a part of other ops.
+    # A function whose parameter has no default is no op by itself, only a part of other ops.
     "soft_cap": Entry("cap * tanh(x / cap)", {"cap": None}),
     "situ": Entry("gate_cap * tanh(x / gate_cap) * sigmoid(x)", {"gate_cap": None}),
 }

@@ -31,5 +31,5 @@ def name_of(dtype: Any) -> str:
 
 
 def math_dtype(dtype: str) -> str:
-    """What arithmetic on an x of this dtype is done in. NumPy's integers stand for float64."""
+    """The dtype of the arithmetic for an x of this dtype. An x of integers, which NumPy allows, counts as float64."""
     return "float64" if dtype == "float64" or dtype in INTEGERS else "float32"

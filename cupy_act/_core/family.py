@@ -23,22 +23,25 @@ Labels = tuple[str | None, ...]
 
 
 class Axes(NamedTuple):
-    """How a call splits, for vmap and sharding. A result that lacks a label is a sum over that axis."""
+    """Names each axis of each array, so that vmap and sharding can split the call.
+
+    Axes with the same label are split together. A result that lacks one of the inputs' labels is a sum over that axis.
+    """
 
     labels: Mapping[str, Labels]  # of each input and result; None is an axis that belongs to no other array
     whole: frozenset[str] = frozenset()  # labels that cannot be split
     shapes: Mapping[str, Shape] = {}  # for arrays whose labels fit only after a reshape
-    batched: frozenset[str] = frozenset()  # arrays that may all take one more leading axis together
+    batched: frozenset[str] = frozenset()  # if vmap maps only these, the batch can be their leading axis in one call
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family(ABC):
-    kind: ClassVar[str]
+    kind: ClassVar[str]  # names the class in a text
     integer_inputs: ClassVar[frozenset[str]] = frozenset()
     counts: ClassVar[frozenset[str]] = frozenset()  # integer inputs that may come from the host
-    row_ids: ClassVar[frozenset[str]] = frozenset()  # those of them that have a value for each row, not each group
-    in_place: ClassVar[tuple[frozenset[str], ...]] = ()  # sets of arrays that may be the very same memory
-    is_gradient: ClassVar[bool] = False
+    row_ids: ClassVar[frozenset[str]] = frozenset()  # those `counts` that have a value per row, and not per group
+    in_place: ClassVar[tuple[frozenset[str], ...]] = ()  # a result may overwrite an input that is in its set
+    is_gradient: ClassVar[bool] = False  # it is a backward call
 
     name: str  # the op's, for errors
     keep_padding: bool = False
@@ -54,21 +57,29 @@ class Family(ABC):
         """Check the inputs and describe the results."""
 
     @abstractmethod
-    def axes(self, inputs: Specs) -> Axes: ...
+    def axes(self, inputs: Specs) -> Axes:
+        """Labels the axes of the inputs and the results."""
 
     @abstractmethod
     def plan(self, views: Views, kept: frozenset[str], target: Target) -> Plan:
-        """`views` has inputs and results. The padding rows of the results in `kept` must not be written."""
+        """The kernels to launch on a GPU.
+
+        `views` has the inputs and the results. The padding rows of the results in `kept` must not be written.
+        """
 
     @abstractmethod
     def compute(self, work: Work) -> None:
-        """Make the results with `work`'s array operations. Counts have not always been checked.
+        """The portable code: makes the results with `work`'s array operations.
 
-        Families import this portable code on first use, so that a program on a GPU does not pay for it.
+        Counts may be out of range, since only those on the host have been checked. Families import this code on first
+        use, so that a program on a GPU does not pay for it.
         """
 
     def workspace_of(self, inputs: Specs) -> Any:
-        """The most bytes that a plan takes beside those for offsets and sums. Sizes may be symbolic."""
+        """A bound on the plan's workspace in bytes, for a JAX program with symbolic sizes.
+
+        It leaves out the groups' offsets and the partial sums, which the JAX bridge adds for every family.
+        """
         return 0
 
     def result_names(self, inputs: Collection[str]) -> tuple[str, ...]:
@@ -76,7 +87,7 @@ class Family(ABC):
         return ("y",)
 
     def takes_integers(self, name: str, dtype: str) -> bool:
-        """If not, NumPy's integers become float64 there."""
+        """Whether this input is read as integers. If not, a NumPy array of integers counts as float64."""
         return name in self.integer_inputs
 
     def check_counts(self, name: str, values: Array, inputs: Specs) -> None:
@@ -84,11 +95,14 @@ class Family(ABC):
         raise NotImplementedError
 
     def carriers(self) -> tuple[str, ...]:
-        """The results of a forward call that carry a gradient. They are its first."""
+        """The results of a forward call through which a gradient flows. They come first among its results."""
         return ("y",)
 
     def updates(self) -> Mapping[str, str]:
-        """Results that are an input with a few rows changed. A bridge may give the input's memory as a kept buffer."""
+        """From each result that is an input with a few rows changed, such as a pool, to that input.
+
+        A bridge may have such a result written into the input's own memory, and spare the copy.
+        """
         return {}
 
     def for_training(self) -> "Family":
@@ -96,9 +110,10 @@ class Family(ABC):
         return self
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> "Family":
-        """The call that takes the saved inputs and "dr" for each carrier "r", and gives "da" for each "a" in `wrt`.
+        """The call that gives the gradients of the inputs in `wrt`. Raises for a call that has none.
 
-        Raises for a call that has no gradient.
+        It takes the saved inputs and a gradient for each carrier, such as "dy", and gives "dx" for "x" and so on.
+        `x_dtype` is the dtype that x had before it was saved.
         """
         raise TypeError(f"{self.name}: this call has no backward kernel")
 
@@ -115,15 +130,15 @@ class Family(ABC):
         return None
 
     def out_label(self, result: str) -> str:
-        """How the user named the array that receives a result."""
+        """What errors call the buffer for a result: the name that the user gave it."""
         return f"out.{result.removeprefix('d')}" if self.is_gradient else "out"
 
     def out_keyword(self, results: Collection[str]) -> str:
-        """The argument that holds the first of these."""
+        """The keyword argument, such as "out", by which the user gave the buffer for the first of these results."""
         return self.out_label(next(iter(results))).partition(".")[0]
 
     def results(self, inputs: Specs, outs: Specs) -> dict[str, Spec]:
-        """`outputs`, with the caller's own buffers checked against them."""
+        """`outputs` after the options `order` and `unrounded`. Checks the caller's buffers, `outs`, against them."""
         x = inputs["x"]
         results = self.outputs(inputs if x.strides is None else {**inputs, "x": Spec(x.shape, x.dtype)})
         if self.order == "K" and x.strides is not None:
@@ -149,9 +164,11 @@ class Family(ABC):
         return ()
 
     def can_store(self, result_dtype: str, out_dtype: str) -> bool:
+        """Whether a caller's buffer of `out_dtype` may receive a result of `result_dtype`."""
         return result_dtype == out_dtype
 
     def kept(self, outs: Any) -> frozenset[str]:
+        """Those of the caller's buffers whose padding rows must stay as they are."""
         return frozenset(outs if self.keep_padding else ())
 
     def require_dtype(self, name: str, spec: Spec, *allowed: str) -> None:
@@ -169,7 +186,7 @@ class Family(ABC):
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
-        """Of a text, which an earlier release may have written."""
+        """The call for the fields of a text. A family overrides this to read what earlier releases wrote."""
         return cls(**fields)
 
     def replace(self, **changes: Any) -> Self:
@@ -186,6 +203,7 @@ _KINDS: dict[str, type[Family]] = {}
 
 @functools.lru_cache(maxsize=1024)
 def family_of(text: str) -> Family:
+    """The call whose `text` this is."""
     fields = json.loads(text)
     if fields.pop("format") > FORMAT:
         raise ValueError("this program was saved by a newer cupy_act: upgrade it")

@@ -16,6 +16,7 @@ class Function(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def function_of(key: str) -> Function:
+    """For a traced expression, this derives the slope and writes the functor's source."""
     if key in CATALOGUE:
         formula, parameters = CATALOGUE[key]
         return Function(formula, key.title().replace("_", ""), f'#include "activations/{key}.cuh"', tuple(parameters))
@@ -35,7 +36,10 @@ def function_of(key: str) -> Function:
 
 @functools.lru_cache(maxsize=256)
 def surface_of(key: str, wanted: tuple[int, ...]) -> Function:
-    """With a functor for kernels/parameters.cuh, which also gives the slopes by the parameters at these positions."""
+    """The function with a Surface functor, for kernels/parameters.cuh.
+
+    Beside the slopes by x and up, that functor gives those by the parameters at the positions in `wanted`.
+    """
     function = function_of(key)
     name = f"{function.functor}Surface"
     return function._replace(functor=name, cuda=_surface_source(key, name, len(function.parameters), wanted))

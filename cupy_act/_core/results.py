@@ -5,13 +5,15 @@ from typing import Any, TypeVar
 
 T = TypeVar("T", bound=type)
 
-PARAMETER = "parameter "  # before its name, for a parameter that is an array: no other input can then have that name
+# A parameter that is an array is the input "parameter <name>". The space keeps that apart from every other input.
+PARAMETER = "parameter "
 
 CONTAINERS: list[type] = []  # dataclasses of arrays, and of fields whose metadata says "static"
 STATIC_TYPES: dict[str, type] = {}  # the frozen dataclasses that those fields hold, by name
 
 
 def container(cls: T) -> T:
+    """Marks a dataclass of results, for PyTorch and JAX to register as a pytree."""
     CONTAINERS.append(cls)
     return cls
 
@@ -24,6 +26,7 @@ def split_fields(cls: Any) -> tuple[list[str], list[str]]:
 
 
 def static(cls: T) -> T:
+    """Marks a class that a container's static field may hold, so that an exported program can name it."""
     STATIC_TYPES[cls.__name__] = cls
     return cls
 
@@ -34,7 +37,7 @@ class Grads:
     """The gradients of a backward call, under their arrays' names, and the output `y`. Each is None where absent.
 
     `parameters` has the gradient of each parameter that was an array, under its name.
-    Also names the buffers for `out=`. It is no tuple: read it by attribute.
+    Read it by attribute: it cannot be unpacked like a tuple. As `out=Grads(x=...)`, it gives a backward call buffers.
     """
 
     x: Any = None
@@ -60,6 +63,7 @@ del _FIELD_OF_RESULT["dparameters"]
 
 
 def grads_of(results: dict[str, Any]) -> Grads:
+    """From a backward call's results, which are named "dx", "dbias" and so on."""
     grads = Grads()
     for name, array in results.items():
         if name in _FIELD_OF_RESULT:
@@ -70,6 +74,7 @@ def grads_of(results: dict[str, Any]) -> Grads:
 
 
 def buffers_of(op: str, out: Grads | None) -> dict[str, Any]:
+    """The buffers in `out`, under the names of the results that they receive."""
     if out is None:
         return {}
     if not isinstance(out, Grads):

@@ -1,4 +1,4 @@
-"""Rewrites a formula into forms that keep their tails, and differentiates it.
+"""Rewrites a formula into forms that stay accurate for very large and small values, and differentiates it.
 
 The derivative is taken forwards, so the slope of a `where` is a `where` of slopes, and the branch that is not taken
 is never multiplied into anything.
@@ -15,7 +15,7 @@ _SATURATING = ("exp", "expm1", "tanh", "erf", "sigmoid", "softplus", "normal_cdf
 
 
 class _Builder(Graph):
-    """A graph that simplifies what is added."""
+    """A graph that simplifies what is added, and spares it cancellation and overflow: exp(z) - 1 becomes expm1(z)."""
 
     def _one_plus(self, number: int) -> int | None:
         """z, if the node is 1 + z."""
@@ -83,6 +83,8 @@ class _Builder(Graph):
 
 
 class _Derivative:
+    """Adds the derivative of `result` by `leaf` to the graph. `slopes` has that of each node on the way."""
+
     def __init__(self, graph: _Builder, result: int, leaf: Node) -> None:
         self.g, self.leaf, self.zero = graph, leaf, graph.add("constant", 0.0)
         self.slopes: dict[int, int] = {}
@@ -91,7 +93,7 @@ class _Derivative:
             self.slopes[number] = self._of(number)
 
     def _can_be_zeroed(self, slope: int) -> bool:
-        """Whether `where`s can set this slope to 0."""
+        """Whether a `where` in this slope can make all of it 0."""
         known = self._zeroable
         for number in range(len(known), slope + 1):
             kind, parts = self.g.nodes[number][0], [known[operand] for operand in self.g.operands(number)]
@@ -100,7 +102,7 @@ class _Derivative:
         return known[slope]
 
     def _times(self, factor: int, slope: int) -> int:
-        """A slope that a `where` has set to 0 stays 0 under any factor, as in sqrt(relu(x))."""
+        """factor * slope, but a slope that a `where` made 0 stays 0 under an infinite factor, as in sqrt(relu(x))."""
         g, (kind, *operands) = self.g, self.g.nodes[slope]
         if slope == self.zero:
             return slope
@@ -114,6 +116,7 @@ class _Derivative:
         return a if b == self.zero else self.g("add", a, b)
 
     def _of(self, y: int) -> int:
+        """The slope of node y, from those of its operands."""
         g, (kind, *operands) = self.g, self.g.nodes[y]
         if kind in LEAVES or kind in CONDITIONS:
             return g.add("constant", 1.0) if g.nodes[y] == self.leaf else self.zero
@@ -133,10 +136,11 @@ class _Derivative:
             return g("where", g("eq", a, 0.0), 0.0, g("where", g("lt", a, 0.0), g("neg", da), da))
         factor = self._slope_of_function(kind, y, a)
         if kind in _SATURATING and self._varies(da):
-            return g("where", g("eq", factor, 0.0), 0.0, self._times(factor, da))  # where da may have overflowed
+            return g("where", g("eq", factor, 0.0), 0.0, self._times(factor, da))  # da may be infinite there
         return self._times(factor, da)
 
     def _varies(self, number: int) -> bool:
+        """Whether the node depends on x or up."""
         return any(self.g.nodes[n] in (X, UP) for n in self.g.needed_for([number]))
 
     def _of_binary(self, kind: str, y: int, a: int, b: int, da: int, db: int) -> int:
@@ -158,6 +162,7 @@ class _Derivative:
         return self._plus(by_base, self._times(g("where", g("eq", y, 0.0), 0.0, g("mul", y, g("log", a))), db))
 
     def _slope_of_function(self, kind: str, y: int, a: int) -> int:
+        """The slope of y = kind(a) by a. Some have an operation of their own, such as "sigmoid_slope"."""
         g = self.g
         rules: dict[str, Callable[[], int]] = {
             "exp": lambda: y,
@@ -175,7 +180,7 @@ class _Derivative:
 
 def _passing_nan(g: _Builder, result: int, leaf: Node) -> int:
     """`result`, but NaN where the leaf is, even if a `where` would hide that."""
-    is_nan: dict[int, bool] = {}  # for a comparison: whether it compares a NaN
+    is_nan: dict[int, bool] = {}  # given that the leaf is NaN; for a comparison, whether it compares a NaN
     needed = g.needed_for([result])
     for number in needed:
         kind, operands = g.nodes[number][0], g.operands(number)

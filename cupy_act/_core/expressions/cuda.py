@@ -51,6 +51,7 @@ template <class T> struct {name} {{
 
 
 def _leaf(kind: str, held: float = 0) -> str:
+    """The C++ for a leaf. `held` is a constant's value, or a parameter's position."""
     if kind != "constant":
         return {"x": "a", "up": "u"}.get(kind, f"p{held}")
     underflows = 0 < abs(held) < _SMALLEST_FLOAT  # the compiler would warn
@@ -64,7 +65,7 @@ class _Variable(NamedTuple):
 
 
 class _Statements:
-    """Computes some nodes of a graph. `names` has the C++ expression for each."""
+    """The C++ statements that compute some nodes of a graph. `names` has the expression for each node."""
 
     def __init__(self, graph: Graph, results: Sequence[int]) -> None:
         self.graph = graph
@@ -78,9 +79,11 @@ class _Statements:
             self.names[number] = _leaf(kind, *held) if kind in LEAVES else self.emit(number, kind, operands)
 
     def declare(self, type: str, code: str, like: int) -> str:
+        """The name of a variable with this code, which is new unless there is one. It varies if node `like` does."""
         return self.variables.setdefault(code, _Variable(type, f"t{len(self.variables)}", self.varies[like])).name
 
     def emit(self, number: int, kind: str, operands: Sequence[int]) -> str:
+        """Declares what computes one operation, and gives the expression for its value."""
         names = [self.names[operand] for operand in operands]
         if kind == "div" and self.graph.value(operands[1]) is not None:
             names[1] = self.declare("T", names[1], operands[1])  # a literal 0 would draw a warning
@@ -90,11 +93,16 @@ class _Statements:
         return self.declare("bool" if kind in CONDITIONS else "T", _CODE[kind].format(*names), number)
 
     def lines(self, *varies: bool) -> str:
+        """The declarations of the variables whose `varies` is among these."""
         return "".join(f"    {v.type} {v.name} = {code};\n" for code, v in self.variables.items() if v.varies in varies)
 
 
 class _QuickStatements(_Statements):
-    """Spares each element libm's sine and expm1, and any division by a term of parameters and constants alone."""
+    """Statements with less work for each element.
+
+    They use our own sine and expm1 in place of libm's. A divisor that is made of parameters and constants alone is
+    inverted once, and multiplied by.
+    """
 
     def emit(self, number: int, kind: str, operands: Sequence[int]) -> str:
         first, last = self.names[operands[0]], self.names[operands[-1]]
@@ -111,16 +119,17 @@ class _QuickStatements(_Statements):
 
 
 def functor_source(graph: Graph, value: int, slope: int, parameters: int) -> str:
-    """For one input, and parameters that are numbers. It gives a Curve."""
+    """The functor of a function of x alone, whose parameters are numbers. It gives a Curve: value and slope."""
     code = _Statements(graph, [value, slope])
     members, body = "".join(f"  T p{i};\n" for i in range(parameters)), code.lines(False, True)
     return _FUNCTOR.format(name=FUNCTOR, members=members, body=body, value=code.names[value], slope=code.names[slope])
 
 
 def surface_source(name: str, graph: Graph, results: Sequence[int | None]) -> str:
-    """For kernels/parameters.cuh. `results` are the members of a Surface, or None for a slope that is not wanted.
+    """The functor for kernels/parameters.cuh. Its Surface has the value, and the slopes by x, up and each parameter.
 
-    The functor's `with` takes the parameters, and computes all that depends on nothing else.
+    `results` has the nodes of those, with None for a slope that is not wanted. The functor's `with` takes the
+    parameters, and computes ahead all that depends on them alone.
     """
     code = _QuickStatements(graph, [result for result in results if result is not None])
     value, slope, up_slope, *slopes = ["0" if result is None else code.names[result] for result in results]

@@ -1,4 +1,4 @@
-"""An expression in a framework's own operations."""
+"""Evaluates an expression with a framework's own array operations."""
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -24,11 +24,13 @@ class _Step(NamedTuple):
     number: int
     kind: str
     operands: Node
-    register: int | None  # which temporary it may overwrite
-    result: str  # that it is, or ""
+    register: int | None  # the temporary that it may write to; None if it is smaller than the block
+    result: str  # the name of the result that this step gives, or ""
 
 
 class _Program:
+    """The array operations that evaluate some terms, in order. On the CPU they reuse a few temporaries."""
+
     def __init__(self, terms: Terms, style: str, math: str) -> None:
         graph, roots = lower(terms.graph, list(terms.roots.values()), style, math)
         is_full: dict[int, bool] = {}
@@ -37,7 +39,7 @@ class _Program:
             is_full[number] = (
                 rest[0] in terms.full if kind == "parameter" else any(map(is_full.get, graph.operands(number)))
             )
-        # A result is never an input itself, which storing another result could overwrite.
+        # A result that is just an input is multiplied by 1, since storing another result could overwrite that input.
         outputs = [
             root if graph.operands(root) else graph.add("mul", root, graph.add("constant", 1.0)) for root in roots
         ]
@@ -49,10 +51,11 @@ class _Program:
         with np.errstate(over="ignore"):
             self.constants = {n: float(np.dtype(math).type(v)) for n in order if (v := graph.value(n)) is not None}
 
+        # A step writes to the temporary of an operand that is no longer needed, if there is one.
         last_use = {operand: number for number in order for operand in graph.operands(number)}
         result_of = {root: name for name, root in reversed(self.roots.items()) if is_full[root]}
         registers: dict[int, int] = {}
-        free: dict[bool, list[int]] = {False: [], True: []}  # of numbers, and of NumPy's conditions
+        free: dict[bool, list[int]] = {False: [], True: []}  # by whether they hold booleans
         booleans = CONDITIONS if style == "numpy" else ()
         self.steps: list[_Step] = []
         for number in filter(graph.operands, order):
@@ -68,10 +71,12 @@ class _Program:
         self._for_numpy = self._bound(NUMPY_NAMESPACE, math) if style == "numpy" else None
 
     def _bound(self, xp: Namespace, math: str) -> tuple[dict[int, Any], list[Callable[..., Any]]]:
+        """The constants as arrays of this framework, and its function for each step."""
         constants = {number: xp.full((), value, math) for number, value in self.constants.items()}
         return constants, [xp.primitive(step.kind) for step in self.steps]
 
     def run(self, block: Block, inputs: Mapping[str, Any], shape: Any, into: Mapping[str, Any]) -> dict[str, Any]:
+        """`into` has buffers for those of the results that may be computed in place."""
         xp, scratch = block.xp, block.scratch
         if self not in scratch:
             scratch[self] = *(self._for_numpy or self._bound(xp, block.math)), None, {}
@@ -97,7 +102,10 @@ def _program(style: str, math: str, build: Callable[..., Terms], *arguments: Has
 
 
 def evaluate(block: Block, build: Callable[..., Terms], *arguments: Hashable) -> dict[str, Any]:
-    """`build(*arguments)`, which is cached, on the block's inputs. The results last until the next block."""
+    """Evaluates the terms `build(*arguments)` on the block's inputs. They are built once, and cached.
+
+    The results may be temporaries, which the next block overwrites.
+    """
     program = _program(block.xp.style, block.math, build, *arguments)
     inputs = {name: block[name] for name in program.inputs.values()}
     return program.run(block, inputs, block.live_shape, block.into)
@@ -122,6 +130,6 @@ def _curve(function: str, parameters: tuple[float, ...], wanted: tuple[str, ...]
 def curve(
     block: Block, function: str, parameters: tuple[float, ...], x: Any, *wanted: str, into: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """A function's "value" or "slope" at x, or both."""
+    """Evaluates a function of x alone. `wanted` names the results: "value", "slope" or both."""
     program = _program(block.xp.style, block.math, _curve, function, parameters, wanted)
     return program.run(block, {"x": x}, tuple(x.shape), into or {})

@@ -13,7 +13,12 @@ from ..dtypes import FLOAT32_MAX
 MAX_OPERATIONS = 500
 LARGEST_CONSTANT = FLOAT32_MAX
 
-LEAVES = ("x", "up", "parameter", "constant")  # the last two hold a position and a value, where others hold operands
+LEAVES = (
+    "x",
+    "up",
+    "parameter",
+    "constant",
+)  # in place of operands, a parameter has its position, a constant its value
 X, UP = ("x",), ("up",)
 FUNCTIONS = ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf", "sigmoid", "softplus", "relu", "abs")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -24,11 +29,11 @@ _ARITY = {
     "where": 3,
 }
 
-Node = tuple[Any, ...]
+Node = tuple[Any, ...]  # the kind, then the numbers of its operands: their positions in `Graph.nodes`
 
 
 def conditions_taken_by(kind: str) -> int:
-    """How many operands are conditions. They come first, and the others are numbers."""
+    """How many of this operation's operands are conditions. They come first, and the others are numbers."""
     return {"and": 2, "or": 2, "not": 1, "where": 1}.get(kind, 0)
 
 
@@ -42,6 +47,7 @@ class Graph:
         self._numbers: dict[Node, int] = {}
 
     def add(self, *node: Any) -> int:
+        """Adds a node as it is, without simplifying it, and gives its number."""
         if node not in self._numbers:
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
@@ -58,7 +64,10 @@ class Graph:
         return self.add(kind, *operands) if simpler is None else simpler
 
     def include(self, other: "Graph", roots: Sequence[int], leaves: Mapping[Node, int] = {}) -> list[int]:
-        """Adds what `other` needs for its `roots`, with these nodes in place of its leaves, and gives the new roots."""
+        """Copies what `other` needs for its `roots`, and gives their numbers here.
+
+        `leaves` maps some of other's leaves to nodes of this graph, which take their place.
+        """
         new: dict[int, int] = {}
         for number in other.needed_for(roots):
             if (node := other.nodes[number])[0] in LEAVES:
@@ -71,9 +80,11 @@ class Graph:
         return node in self._numbers
 
     def value(self, number: int) -> float | None:
+        """A constant's value, or None for any other node."""
         return self.nodes[number][1] if self.nodes[number][0] == "constant" else None
 
     def inside(self, number: int, kind: str) -> int | None:
+        """The node's first operand if it is an operation of this kind, or else None."""
         return self.nodes[number][1] if self.nodes[number][0] == kind else None
 
     def operands(self, number: int) -> Node:
@@ -81,7 +92,7 @@ class Graph:
         return () if kind in LEAVES else tuple(rest)
 
     def needed_for(self, roots: Iterable[int]) -> list[int]:
-        """In an order that they can be computed in."""
+        """The roots and all that they depend on, in an order in which they can be computed."""
         needed = set(roots)
         for number in reversed(range(len(self.nodes))):
             if number in needed:
@@ -89,12 +100,15 @@ class Graph:
         return sorted(needed)
 
     def text(self, parameters: Iterable[str]) -> str:
-        """The last node is the result."""
+        """The parameters' names and the nodes, as JSON. The last node is the result."""
         return json.dumps([list(parameters), self.nodes], separators=(",", ":"))
 
     @classmethod
     def from_text(cls, text: str) -> tuple["Graph", tuple[str, ...]]:
-        """The text may come from a file, and its numbers go into CUDA source, so every part is checked."""
+        """The graph and its parameters' names.
+
+        The text may come from a file, and its numbers go into CUDA source, so every part is checked.
+        """
         graph = cls()
         try:
             parameters, nodes = json.loads(text)
@@ -113,7 +127,7 @@ class Graph:
         return graph, tuple(parameters)
 
     def _fits(self, node: list[Any], parameters: int) -> bool:
-        """Whether the node may come next."""
+        """Whether the node is well formed, and reads only earlier nodes, each of the right type."""
         kind, *rest = node
         if kind == "constant":
             return len(rest) == 1 and type(rest[0]) is float and abs(rest[0]) <= LARGEST_CONSTANT

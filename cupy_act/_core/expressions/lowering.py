@@ -6,7 +6,7 @@ import math
 from .graph import CONDITIONS, LARGEST_CONSTANT, LEAVES, Graph
 from .parsing import parse
 
-# In a rule, x, y and z are the operands. "f(g)" is for f of g of x.
+# A rule gives an operation as a formula of its operands x, y and z. The key "f(g)" stands for f(g(x)).
 _EVERYWHERE = {
     "relu": "maximum(x, 0)",
     "softplus": "relu(x) + log1p(exp(-abs(x)))",
@@ -19,11 +19,12 @@ _EVERYWHERE = {
 }
 # On a CPU, a library's `where` takes ten times as long as a product. keep(c, x) is where(c, x, 0).
 _IN_BLOCKS = {**_EVERYWHERE, "where": "keep(x, y) + keep(~x, z)"}
+# By `Namespace.style`. "torch" and "numpy" are for blocks on the CPU.
 _RULES = {
     "whole": _EVERYWHERE,
     "torch": _IN_BLOCKS,
     "numpy": {**_IN_BLOCKS, "sigmoid": "1 / (1 + exp(-x))", "sigmoid_slope": "1 / (2 + e + 1 / e); e = exp(-x)"},
-    # The frameworks' own functions split the gradient in a tie, or pass it on at 0.
+    # For code that a framework differentiates. Its own functions would split the gradient in a tie, or pass it on at 0.
     "differentiated": {
         **_EVERYWHERE,
         "relu": "where(x <= 0, 0, x)",
@@ -43,16 +44,19 @@ _RULES["numpy float32"] = {
 
 
 class _Lowered(Graph):
+    """A graph that applies one style's rules to whatever is added."""
+
     def __init__(self, style: str, dtype: str) -> None:
         super().__init__()
         self.rules = _RULES.get(f"{style} {dtype}", _RULES[style])
         self.style, self.in_blocks = style, "where" in self.rules
-        self.origins: dict[int, tuple[str, int]] = {}  # what a node that a rule made stands for
+        self.origins: dict[int, tuple[str, int]] = {}  # the kind and first operand that a rule's result replaced
 
     def __call__(self, kind: str, *given: int | float) -> int:
         operands = [self.add("constant", o) if isinstance(o, float) else o for o in given]
         if kind == "where" and self.in_blocks and self.nodes[operands[0]] == ("ne", operands[1], operands[1]):
-            return self("add", self("clip", operands[1], 0.0, 0.0), operands[2])  # a NaN that is passed on, or 0
+            # where(a != a, a, b) passes a NaN on. So does clip(a, 0, 0) + b, and it needs no `where`.
+            return self("add", self("clip", operands[1], 0.0, 0.0), operands[2])
         inner, innermost = self.origins.get(operands[0], ("", 0))
         if f"{kind}({inner})" in self.rules:
             kind, operands = f"{kind}({inner})", [innermost]
@@ -76,7 +80,7 @@ class _Lowered(Graph):
         return self.inside(a, "neg")
 
     def _sqrt(self, a: int) -> int | None:
-        """Into the branches of sqrt(relu(x)), or the framework would multiply the infinite slope at 0 by 0."""
+        """Moves the root into the branches of sqrt(relu(x)), or the framework would multiply its slope at 0 by 0."""
         kind, *operands = self.nodes[a]
         if self.style != "differentiated" or kind != "where" or 0 not in map(self.value, operands[1:]):
             return None
@@ -85,7 +89,7 @@ class _Lowered(Graph):
     def _keep(self, condition: int, a: int) -> int | None:
         if (constant := self.value(a)) is None:
             return None
-        is_product = self.style == "torch" and abs(constant) <= LARGEST_CONSTANT  # its conditions are 1 or 0
+        is_product = self.style == "torch" and abs(constant) <= LARGEST_CONSTANT  # there, conditions are 1 or 0
         return a if constant == 0 else self("mul", a, condition) if is_product else None
 
     def _minimum(self, a: int, b: int) -> int | None:
@@ -95,7 +99,7 @@ class _Lowered(Graph):
         return self._bounded(a, b, is_upper=False)
 
     def _bounded(self, a: int, b: int, is_upper: bool) -> int | None:
-        """Beside a constant, `clip` is quicker in NumPy, and takes two bounds in one pass."""
+        """A minimum or maximum with a constant, as `clip`. That is quicker in NumPy, and takes two bounds at once."""
         a, b = (a, b) if self.value(a) is None else (b, a)
         if not self.in_blocks or (bound := self.value(b)) is None:
             return None
@@ -107,6 +111,7 @@ class _Lowered(Graph):
 
 
 def lower(graph: Graph, roots: list[int], style: str, dtype: str) -> tuple[Graph, list[int]]:
+    """A new graph in the operations of this style, and the roots' numbers in it."""
     lowered = _Lowered(style, dtype)
     roots = lowered.include(graph, roots)
     return (lowered, _guard_branches(lowered, roots)) if style == "differentiated" else (lowered, roots)
@@ -119,8 +124,8 @@ def _guard_branches(g: Graph, roots: list[int]) -> list[int]:
     whatever a branch reads from outside goes through a `where` of its own, which drops the NaN on its way back.
     """
     order = [number for number in g.needed_for(roots) if g.nodes[number][0] not in (*LEAVES, *CONDITIONS)]
-    uses: dict[int, list[int | None]] = {root: [None] for root in roots}  # the conditions of use; None is always
-    reach: dict[int, int | None] = {}
+    uses: dict[int, list[int | None]] = {root: [None] for root in roots}  # when each node is read; None is always
+    reach: dict[int, int | None] = {}  # the `or` of each node's uses
     for number in reversed(order):
         if number not in uses:  # only conditions read it, and they have no derivative
             continue

@@ -35,6 +35,7 @@ def _operation(kind: str, operands: list[ast.expr]) -> ast.expr:
 
 
 def formula_text(graph: Graph, parameters: Sequence[str]) -> str:
+    """The text of the graph's last node, such as "t_1 * t_1; t_1 = exp(x + 1)"."""
     uses = collections.Counter(operand for number in range(len(graph.nodes)) for operand in graph.operands(number))
     trees: list[ast.expr] = []
     depths: list[int] = []

@@ -11,11 +11,14 @@ from .grid import Arrays, Block, Body, Frame, Frames, Grid, Work
 from .namespace import Namespace
 
 _ALL = slice(None)
-_ADJACENT_ROWS = 256  # that a block takes of a transposed array
+_ADJACENT_ROWS = 256  # the most rows that a block reserves, so that it reads runs of a transposed array
 
 
 def _adjacent_row_axis(grid: Grid, arrays: Iterable[Any]) -> int | None:
-    """Counted from the end: where the first transposed one of the arrays that fill the grid has its shortest stride."""
+    """If an array that fills the grid is transposed: the axis of rows along which its elements are adjacent.
+
+    The axis is counted from the end, and the first such array decides. It is None if blocks may not cut that axis.
+    """
     for array in arrays:
         if array.shape == grid.shape:
             strides = array.stride() if hasattr(array, "stride") else array.strides
@@ -26,7 +29,10 @@ def _adjacent_row_axis(grid: Grid, arrays: Iterable[Any]) -> int | None:
 
 
 def _cuts(grid: Grid, elements: int, arrays: Iterable[Any]) -> list[list[slice]]:
-    """The spans of each axis. The last axes are cut least, but a block also gets whole cache lines of each array."""
+    """For each axis, the spans that cut the grid into blocks of about `elements`.
+
+    The last axes are cut least, but a block also gets whole cache lines of a transposed array.
+    """
     if math.prod([size or 1 for size in grid.shape]) <= elements:
         return [[slice(0, size)] for size in grid.shape]
     rank, steps = len(grid.shape), [max(size, 1) for size in grid.shape]
@@ -47,7 +53,7 @@ def _cuts(grid: Grid, elements: int, arrays: Iterable[Any]) -> list[list[slice]]
 
 
 def _index(grid: Grid, frame: Frame, box: tuple[slice, ...]) -> tuple[slice, ...]:
-    """Of an array's share of a box."""
+    """The index of the part of an array that belongs to a box of the grid."""
     if frame.shape == grid.shape and not frame.by_group:
         return box
     first = -grid.columns if frame.by_group else 0
@@ -86,7 +92,7 @@ class _CpuBlock(Block):
         return self.xp.broadcast_to(array, (*self.live_rows.shape, *columns))[self.live_rows]
 
     def in_every_row(self, terms: Any) -> Any:
-        """With 0 in those that are not live."""
+        """The inverse of `only_live`, with 0 in the rows that are not live."""
         if self.live_rows is None:
             return terms
         every_row = self.xp.full((*self.live_rows.shape, *terms.shape[1:]), 0, name_of(terms.dtype))
@@ -95,7 +101,7 @@ class _CpuBlock(Block):
 
 
 class _Result:
-    """Takes each block's terms. What several blocks add up to waits in float64 until the last of them."""
+    """Stores each block's terms in one buffer. A sum over several blocks is kept in float64 until the last of them."""
 
     def __init__(self, buffer: Any, frame: Frame, is_kept: bool, grid: Grid, cuts: list[list[slice]]) -> None:
         self.buffer, self.frame, self.is_kept, self.dtype = buffer, frame, is_kept, name_of(buffer.dtype)
@@ -105,7 +111,7 @@ class _Result:
         self.pending: dict[tuple[int | None, ...], tuple[Any, int]] = {}
 
     def take(self, block: _CpuBlock, terms: Any) -> None:
-        """`terms` is None if no row is live."""
+        """Stores the terms, or adds them to their sum. `terms` is None if no row is live."""
         xp, frame = block.xp, self.frame
         index = _index(block.grid, frame, block.box)
         target = self.buffer[index]
@@ -154,7 +160,7 @@ class InBlocks(Work):
         for name, frame in writes.items():
             for part, buffer in frame.split(name, self.arrays[name]).items():
                 results[part] = result = _Result(buffer, frame, name in self.kept, grid, cuts)
-                # A result that is written early must not be an input of the others.
+                # A caller's buffer may be an input too, which the body may still need for another result.
                 is_safe = name not in self._outs or (len(writes) == 1 and not frame.parts)
                 if is_safe and result.is_elementwise and result.dtype == grid.math:
                     direct[part] = buffer

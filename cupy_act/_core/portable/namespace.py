@@ -1,6 +1,6 @@
 """The array operations of portable code. This class has NumPy's, and another framework overrides what differs.
 
-The array API standard lacks what most of it is for: `out=`, erfc, reading a float's bits, and adding into rows.
+The array API standard would not do: it has no `out=`, no erfc, and no way to read a float's bits or add into rows.
 """
 
 from collections.abc import Callable
@@ -15,22 +15,22 @@ from ..dtypes import FLOAT8, ITEMSIZE, NUMPY, name_of
 _NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"}
 _NAMES |= {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"}
 _NAMES |= {"and": "logical_and", "or": "logical_or", "not": "logical_not"}
-_FEW_RUNS = 8
+_FEW_RUNS = 8  # of equal indices, up to which `add_rows` sums each run by itself
 
 
 class Namespace:
-    """A name that is not here is the library's own, such as `where` or `stack`. Dtypes go by their names."""
+    """A name that is not defined here, such as `where` or `stack`, is the library's own. Dtypes go by their names."""
 
     library: Any = np
     style = "numpy"  # picks the rules in expressions/lowering.py
-    in_blocks = True  # then values can be looked at, and primitives take `out=`
+    in_blocks = True  # `InBlocks` runs the code, so values can be looked at and primitives take `out=`
     block_elements = 1 << 17
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.library, name)
 
     def primitive(self, kind: str) -> Callable[..., Any]:
-        """What computes one kind of node of a lowered expression."""
+        """The function that computes one kind of node of a lowered expression."""
         if kind in ("erf", "erfc"):
             import scipy.special  # slow to import, and few functions need it
 
@@ -38,28 +38,29 @@ class Namespace:
         return _NUMPY_PRIMITIVES.get(kind) or self.by_common_name(kind)
 
     def by_common_name(self, kind: str) -> Callable[..., Any]:
+        """The library's function for this kind of node, by the name that it has in NumPy."""
         return getattr(self.library, _NAMES.get(kind, kind))
 
     def full(self, shape: Shape, value: float, dtype: str) -> Any:
         return self.library.full(shape, value, NUMPY[dtype]) if shape else self.library.array(value, NUMPY[dtype])
 
     def count(self, start: int, stop: int) -> Any:
-        """Integers, of the dtype that the framework indexes with."""
+        """`arange`, in the dtype that the framework indexes with."""
         return self.library.arange(start, stop)
 
     def counts(self, array: Any, most: int) -> Any:
-        """Integers of any dtype as `count` gives them, kept between 0 and `most`."""
+        """Integers of any dtype, converted to that of `count` and clipped to between 0 and `most`."""
         return np.clip(array.astype(np.int64), 0, most)
 
     def quotient(self, a: Any, b: Any) -> Any:
-        """Rounded correctly. A compiler would multiply by the reciprocal."""
+        """a / b, correctly rounded. A compiler must not turn it into a product with the reciprocal."""
         return a / b
 
     def convert(self, array: Any, dtype: str) -> Any:
         return array.astype(NUMPY[dtype], copy=False)
 
     def dense(self, array: Any) -> Any:
-        """Row-major, where arrays have strides."""
+        """The array in row-major memory, if the framework's arrays have strides."""
         return np.ascontiguousarray(array)
 
     def reinterpret(self, array: Any, dtype: str) -> Any:
@@ -67,7 +68,7 @@ class Namespace:
         return array.view(NUMPY[dtype])
 
     def total(self, array: Any, axes: Shape) -> Any:
-        """Keeps the axes. It may be more precise than its terms."""
+        """The sum over these axes, which stay with size 1. Its dtype may be wider than the array's."""
         return array.sum(axes, np.float64, keepdims=True)
 
     def running_max(self, vector: Any) -> Any:
@@ -89,22 +90,23 @@ class Namespace:
         return table
 
     def assign(self, buffer: Any, values: Any) -> None:
-        """Converts, if it must."""
+        """Writes the values into the buffer, converted to its dtype."""
         buffer[...] = values
 
     # The same in every framework.
 
     def surely_all(self, conditions: Any) -> bool:
-        """False where values cannot be looked at. It lets a block skip work."""
+        """Whether all hold, so that a block can skip work. False where values cannot be looked at, as in a trace."""
         return self.in_blocks and bool(conditions.all())
 
     def largest(self, magnitudes: Any, axes: Shape) -> Any:
-        """Keeps the axes. It is 0 where there are no values."""
+        """The maximum over these axes, which stay with size 1. It is 0 where there are no values."""
         if any(surely(size == 0) for size in magnitudes.shape):
             return self.convert(self.total(magnitudes, axes), name_of(magnitudes.dtype))
         return self.amax(magnitudes, axis=axes, keepdims=True)
 
     def bits(self, array: Any) -> Any:
+        """The array's bits, as signed integers of the same size."""
         return self.reinterpret(array, f"int{8 * ITEMSIZE[name_of(array.dtype)]}")
 
     def storable(self, values: Any, dtype: str) -> Any:
@@ -121,6 +123,7 @@ class Namespace:
         return self.where(is_exact, nearest, self.reinterpret(towards_zero | 1, "float32"))
 
     def stored(self, values: Any, dtype: str) -> Any:
+        """The values in `dtype`, rounded once, and saturated if that is FP8."""
         return self.convert(self.storable(values, dtype), dtype)
 
 

@@ -10,7 +10,10 @@ from .grid import Block, Body, Frame, Frames, Grid, Work
 
 class _WholeBlock(Block):
     def only_live(self, array: Any) -> Any:
-        """A NaN in a padding row would reach the derivatives of what all rows share, as 0 times NaN."""
+        """Zeroes the padding rows if the code will be differentiated.
+
+        A NaN there would reach the gradients of what all rows share, such as a bias, as 0 times NaN.
+        """
         if self.live is None or self.xp.style != "differentiated":
             return array
         return self.xp.where(self.live, array, self.xp.full((), 0, name_of(array.dtype)))
