@@ -22,7 +22,11 @@ def _conv_call(
     order: Any = "C",
     pool: str | None = None,
 ) -> str:
-    """`pool` names the argument that tells the pool's size, in a call with slots."""
+    """The text of the forward call.
+
+    `has_buffer` says that `history_out` was given. In a call with slots, `pool` names the argument that stands for the
+    pool: "history", or "history_out" if there is no history to read.
+    """
     wants_history = flag(f"{name}: return_history", return_history) or has_buffer
     return ConvForward(
         name=name,
@@ -42,12 +46,13 @@ class CausalConv1d(FixedOp):
     weight, bias    [D, K] or [D, 1, K], with K from 1 to 8; [D]
     activation      a unary op, or None
     cu_seqlens      [sequences + 1] offsets, rising from 0, of sequences packed into B = 1; later tokens are padding
-    sequence_ids    [B, S]; a tap counts only if its token has the output's id, and a negative id is padding
+    sequence_ids    [B, S]; a token sees only earlier tokens with its own id, and a negative id is padding
     history         [sequences, L, D] with L >= K - 1, newest last: x before each sequence, which is 0 without it
     history_out     receives each sequence's last L inputs; it may be `history` itself
     return_history  return y and that new history
     detach_history  False lets the returned history carry a gradient
-    slots           [sequences] rows of `history` and `history_out`, which are then pools; a negative one is padding
+    slots           [sequences] each one's row in `history` and `history_out`, which may then have any number of
+                    rows; a negative slot is padding
     has_history     [sequences] bools; where false, the history counts as zeros
     rewind          [sequences] how many of the history's newest entries are dropped first
     order           "K" gives y and dx the order of x's axes in memory

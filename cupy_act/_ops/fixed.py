@@ -47,7 +47,8 @@ def _backward_call(forward_call: str, /, wrt: Any, return_output: Any) -> str:
     forward = family_of(forward_call)
     names = gradient_names(f"{forward.name}: wrt", wrt)
     wants_y = flag(f"{forward.name}: return_output", return_output)
-    return forward.backward((), "").replace(wrt=names, return_output=wants_y).text
+    backward = forward.backward(wrt=(), x_dtype="")  # only an activation saves x in another dtype
+    return backward.replace(wrt=names, return_output=wants_y).text
 
 
 def _quantize_call(forward_call: str, /, **settings: Any) -> str:

@@ -15,7 +15,7 @@ _DEFAULT_FLOOR = 1e-10
 
 
 def _fp8_name(what: str, dtype: Any) -> str:
-    """Also takes a framework's float8 dtype, or its name."""
+    """ "e4m3" or "e5m2", from that name, or from a framework's float8 dtype or its name."""
     name = dtype if isinstance(dtype, str) else dtype_name(dtype)
     return next((short for short, long in _FP8_DTYPES.items() if name == long), None) or one_of(*_FP8_DTYPES)(
         what, dtype
@@ -72,7 +72,7 @@ class FP8:
 
     A scale is max(amax, amax_floor) over the dtype's largest value, rounded up to a power of two if `pow2`.
     "column_major" scales have a stride of 1 along the rows, whose number is padded to a multiple of 4.
-    "packed" ones lie likewise, but each int32 has the exponents of four blocks, plus 127.
+    "packed" scales have that layout too, but each is an int32 with a byte for each of four blocks: its exponent + 127.
     """
 
     dtype: Literal["e4m3", "e5m2"] = "e4m3"
@@ -130,7 +130,7 @@ AnyFormat = FP8 | MXFP8 | MXFP4 | NVFP4
 
 
 def format_fields(what: str, format: Any) -> tuple[Any, ...]:
-    """The fields of a `Format`."""
+    """A public format as the fields of the kernels' `Format`."""
     if isinstance(format, FP8):
         block = "square" if isinstance(format.block, tuple) else format.block
         scale_type, rounding = E8M0 if format.scale_layout == "packed" else "float32", "up" if format.pow2 else "none"

@@ -73,11 +73,15 @@ def _manual(op: Any) -> str:
 
 
 class InstanceSignature:
+    """Makes `inspect.signature(op)` show that op's own parameters and options."""
+
     def __get__(self, op: Any, owner: type) -> inspect.Signature | None:
         return None if op is None else _signature(op)
 
 
 class InstanceDoc:
+    """Gives each op a `__doc__` of its own, with its formula, and leaves the class its docstring."""
+
     def __init__(self, class_doc: str | None) -> None:
         self._class_doc = class_doc
 

@@ -42,7 +42,7 @@ def _call(name: str, arguments: list[str]) -> str:
 
 
 def _latex(node: Any, context: int = 0) -> str:
-    """In brackets if the node binds less tightly than its `context` needs."""
+    """The LaTeX for a node of Python's syntax tree, in brackets if it binds less tightly than `context` asks."""
     tightness = _ATOM
     if isinstance(node, ast.Name):
         text = _name(node.id)

@@ -32,7 +32,10 @@ def _add_given(
     group_sizes: Any,
     row_counts: Any,
 ) -> None:
-    """Adds the arrays that were given. Spelled out, because this is on the path of every call."""
+    """Adds the arrays that are not None. A `row_scale` that is a number goes to the options.
+
+    It is spelled out, because a loop would slow every call.
+    """
     if up is not None:
         arrays["up"] = up
     if bias is not None:
@@ -59,12 +62,13 @@ def _move_array_parameters(parameters: tuple[str, ...], options: Any, arrays: di
 class Op:
     """An activation with its options. Like a NumPy ufunc it is called on arrays, of any supported framework.
 
-    Ops are immutable, hashable, picklable and equal by value. They come from the package, not from this class.
+    Ops are immutable, hashable, picklable and equal by value. Take one from the package, such as `cupy_act.swiglu`, or
+    from `get` or `define`. Do not call this class.
     """
 
     _text: str = ""  # torch 2.11 reads it from a blank instance when compiled code makes an op
-    _plain_call: str
-    _parameters: tuple[str, ...]
+    _plain_call: str  # the text of the forward call without options
+    _parameters: tuple[str, ...]  # the names of the function's parameters
 
     __signature__ = InstanceSignature()
 
@@ -92,10 +96,10 @@ class Op:
         arrays = {"x": x}
         if up is not None:
             arrays["up"] = up
-        if not (bias is up_bias is row_scale is row_mask is group_sizes is row_counts is None):  # spares a call
+        if not (bias is up_bias is row_scale is row_mask is group_sizes is row_counts is None):  # most calls give none
             _add_given(arrays, options, None, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         if options:
-            for name in self._parameters:  # this too spares a call
+            for name in self._parameters:  # most parameters are numbers, and then there is nothing to call
                 if name in options and not isinstance(options[name], NUMBERS):  # type: ignore[literal-required]
                     _move_array_parameters(self._parameters, options, arrays)
             call = constant(recipe.forward_call, self._text, options)
@@ -130,7 +134,7 @@ class Op:
         With `format`, the gradients of x and up are `Quantized`; `transposed` and `quant_scale` are as in `quantize`.
         """
         arrays = {"x": x, "dy": dy}
-        if transposed is not None and "transposed" in self._parameters:
+        if transposed is not None and "transposed" in self._parameters:  # a defined op's own parameter comes first
             options["transposed"], transposed = transposed, None  # type: ignore[typeddict-unknown-key]
         _add_given(arrays, options, up, bias, up_bias, row_scale, row_mask, group_sizes, row_counts)
         if options:
@@ -167,7 +171,7 @@ class Op:
         `out=Quantized(data, scale)` gives the buffers.
         """
         name, arrays, settings = self.name, {"x": x}, dict(options)
-        if transposed is not None and "transposed" in self._parameters:
+        if transposed is not None and "transposed" in self._parameters:  # as in `backward`
             settings["transposed"], transposed = transposed, None
         if settings:
             _move_array_parameters(self._parameters, settings, arrays)

@@ -13,7 +13,7 @@ from .._frameworks.registry import lends_memory
 
 NUMBERS = (int, float, np.generic)
 
-Check = Callable[[str, Any], Any]  # from "op: option" and the user's value
+Check = Callable[[str, Any], Any]  # takes "op: option", with which its errors begin, and the user's value
 _Parameter = TypeVar("_Parameter")
 
 
@@ -49,7 +49,7 @@ def _kind_of(value: Any) -> str:
 
 
 def is_array(value: Any) -> bool:
-    """Of a parameter. TorchDynamo traces this."""
+    """Whether a parameter was given as an array, and not as a number. TorchDynamo traces this."""
     if value is None or isinstance(value, NUMBERS):
         return False
     if is_dynamo() and isinstance(value, np.ndarray):
@@ -112,6 +112,7 @@ def optional(check: Check) -> Check:
 
 
 def dtype_name(value: Any) -> str | None:
+    """The name of any framework's dtype, or None if `value` is no dtype. An array does not stand for its own."""
     try:
         return None if hasattr(value, "ndim") and not isinstance(value, type | np.dtype) else name_of(value)
     except (TypeError, ValueError, SyntaxError):
@@ -126,6 +127,7 @@ def _float_dtype(what: str, value: Any) -> str:
 
 
 def gradient_names(what: str, value: Any) -> tuple[str, ...] | None:
+    """The check of `wrt`. The names are sorted, so that their order does not make another call."""
     if isinstance(value, str):
         return (value,)
     if value is None:

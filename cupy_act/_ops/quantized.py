@@ -1,4 +1,4 @@
-"""The result of quantising, and the way between it and the flat arrays of a call. TorchDynamo traces all of this."""
+"""`Quantized`, and its conversion to and from a call's named arrays. TorchDynamo traces all of this."""
 
 import dataclasses
 from typing import Any
@@ -10,7 +10,7 @@ from .._frameworks import constant, run
 from .formats import NVFP4, AnyFormat, format_fields
 from .options import NUMBERS, finite_positive
 
-# Among a call's settings. No parameter of a defined op can have a name with a dot.
+# The keys of the two formats' fields in a call's settings. The dot keeps them apart from a defined op's parameters.
 _FORMAT, _TRANSPOSED = (tuple(f"{kind}.{field}" for field in Format._fields) for kind in ("format", "transposed"))
 _ARRAYS = ("data", "scale", "amax", "tensor_scale")
 _QUANTIZED_GRADIENTS = ("x", "up")
@@ -26,7 +26,7 @@ class Quantized:
     """FP8 or FP4 `data` and its `scale`: the values are about data * scale.
 
     `amax` is set for block="tensor". NVFP4 has a `tensor_scale` as one more factor. `transposed` is the copy with the
-    last two axes swapped, if one was asked for. `Quantized(data, scale)` also names the buffers for `out=`.
+    last two axes swapped, if one was asked for. As `out=Quantized(data, scale)`, it gives a call its buffers.
     """
 
     data: Any
@@ -48,7 +48,7 @@ class Quantized:
 def add_storage(
     op: str, settings: dict[str, Any], arrays: dict[str, Any], format: Any, transposed: Any, quant_scale: Any
 ) -> None:
-    """Adds these three arguments to a call's constant settings, or to its arrays."""
+    """Adds `format`, `transposed` and `quant_scale` to a call's settings, or the last to its arrays if it is one."""
     settings.update(zip(_FORMAT, format_fields(f"{op}: format", format), strict=True))
     if transposed is not None:
         settings.update(zip(_TRANSPOSED, format_fields(f"{op}: transposed", transposed), strict=True))
@@ -57,7 +57,7 @@ def add_storage(
 
 
 def pop_storage_fields(op: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Takes what `add_storage` added out of the settings, as the fields of a call."""
+    """Takes what `add_storage` added out of the settings, and gives it as the fields of a call."""
     fields: dict[str, Any] = {"stored_as": tuple(map(settings.pop, _FORMAT))}
     if _TRANSPOSED[0] in settings:
         fields["transposed_as"] = tuple(map(settings.pop, _TRANSPOSED))
@@ -67,6 +67,7 @@ def pop_storage_fields(op: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def quantized_buffers(op: str, out: Any, prefix: str = "") -> dict[str, Any]:
+    """The buffers in a `Quantized`, under the names of the results that they receive."""
     if out is None:
         return {}
     if not isinstance(out, Quantized):
@@ -76,7 +77,7 @@ def quantized_buffers(op: str, out: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def quantized_result(results: dict[str, Any], format: Any, transposed: Any, out: Any, prefix: str = "") -> Quantized:
-    """`out` itself, completed, if there is one."""
+    """The `Quantized` of the results whose names begin with `prefix`. If there is an `out`, it is filled in."""
     data, scale = results[prefix + "data"], results[prefix + "scale"]
     amax, tensor_scale = results.get(prefix + "amax"), results.get(prefix + "tensor_scale")
     if transposed is not None:
@@ -90,6 +91,7 @@ def quantized_result(results: dict[str, Any], format: Any, transposed: Any, out:
 
 
 def gradient_buffers(op: str, out: Grads | None) -> dict[str, Any]:
+    """`buffers_of`, where `out.x` and `out.up` are `Quantized`."""
     buffers = buffers_of(op, out)
     for name in _QUANTIZED_GRADIENTS:
         buffers |= quantized_buffers(op, buffers.pop("d" + name, None), name + ".")
@@ -97,6 +99,7 @@ def gradient_buffers(op: str, out: Grads | None) -> dict[str, Any]:
 
 
 def quantized_gradients(results: dict[str, Any], format: Any, transposed: Any, out: Grads | None) -> Grads:
+    """`grads_of`, where the gradients of x and up are `Quantized`."""
     found = {name: array for name, array in results.items() if not name.startswith(("x.", "up."))}
     for name in _QUANTIZED_GRADIENTS:
         if name + ".data" in results:

@@ -1,4 +1,7 @@
-"""What an op is, as data, and the calls that it makes. Functions here take and give text, so they cache well."""
+"""What an op is, as data, and the calls that it makes.
+
+Most functions here take an op's text and give text, so that `constant` can cache them and torch.compile can fix them.
+"""
 
 import functools
 import json
@@ -23,7 +26,7 @@ from .options import (
 from .quantized import pop_storage_fields
 
 FORMAT = 1
-_NUMBER_SCALE = "row_scale"  # travels with the options when it is a plain number
+_NUMBER_SCALE = "row_scale"  # it is among a call's options if it is a number, and among its arrays if not
 
 _GATED_NAMES = {
     "silu": "swiglu",
@@ -37,13 +40,13 @@ _GATED_NAMES = {
 
 
 class Recipe(NamedTuple):
-    """Its text is what a pickled op stores."""
+    """An op's function and options. Its text is what a pickled op stores."""
 
     name: str
-    function: str
+    function: str  # a key for `function_of`
     gated: bool
     parameters: dict[str, float | None]  # of the function, and up_cap
-    options: dict[str, Any]  # the shared ones that differ from their defaults
+    options: dict[str, Any]  # those of `defaults` that this op has changed
 
     @property
     def text(self) -> str:
@@ -51,11 +54,13 @@ class Recipe(NamedTuple):
 
     @property
     def defaults(self) -> dict[str, Any]:
+        """The shared options that this op has, with their defaults."""
         later = {name: value for name, value in LATER_DEFAULTS.items() if name not in self.parameters}
         return {**(GATED_DEFAULTS if self.gated else {}), **COMMON_DEFAULTS, **later}
 
     @property
     def settings(self) -> dict[str, Any]:
+        """Every parameter and option, with its value in this op."""
         return {**self.parameters, **self.defaults, **self.options}
 
     @property
@@ -68,7 +73,7 @@ class Recipe(NamedTuple):
 
     @property
     def heading(self) -> str:
-        """What stands before the function's formula."""
+        """The left side of the function's formula, for display."""
         return "f(x, up)" if self.takes_up else "f(x)"
 
     @property
@@ -84,6 +89,7 @@ class Recipe(NamedTuple):
         return f"{gate} * ({up} + offset)" if "offset" in self.options else f"{gate} * {up}"
 
     def changed(self, changes: dict[str, Any]) -> "Recipe":
+        """The recipe with other values for some parameters or options, which are checked."""
         parameters, options = dict(self.parameters), dict(self.options)
         for key, value in changes.items():
             if key not in parameters and key not in self.defaults:
@@ -103,7 +109,7 @@ class Recipe(NamedTuple):
         return self._replace(parameters=parameters, options={k: v for k, v in options.items() if v != self.defaults[k]})
 
     def formula(self, changes: dict[str, Any]) -> dict[str, Any]:
-        """The fields that all of the op's calls have."""
+        """The fields that the op's forward, backward and quantising calls share, after one call's `changes`."""
         scale = changes.get(_NUMBER_SCALE)
         recipe = self.changed({key: value for key, value in changes.items() if key != _NUMBER_SCALE})
         options, parameters = dict(recipe.options), dict(recipe.parameters)
@@ -172,6 +178,7 @@ def backward_call(text: str, /, *, wrt: Any, return_output: Any, **options: Any)
 
 
 def _quantizing_fields(recipe: Recipe, options: dict[str, Any], inapplicable: tuple[str, ...]) -> dict[str, Any]:
+    """The fields of a call that quantises. The options in `inapplicable` are refused if the call gives them."""
     storage = pop_storage_fields(recipe.name, options)
     for key in inapplicable:
         if options.get(key) is not None:
@@ -180,7 +187,7 @@ def _quantizing_fields(recipe: Recipe, options: dict[str, Any], inapplicable: tu
 
 
 def quantize_call(text: str, /, **options: Any) -> str:
-    """`options` has the settings of the formats too."""
+    """`options` also has what `add_storage` added: the formats and `quant_scale`."""
     return Quantize(**_quantizing_fields(recipe_of(text), options, ("out_dtype", "save_input"))).text
 
 

@@ -17,11 +17,11 @@ from .quantized import Quantized
 @container
 @dataclasses.dataclass(eq=False)
 class Routing:
-    """Where the choices of T tokens lie among R rows that are sorted by expert. All are int32.
+    """Where each of T tokens' K choices of an expert lies among R rows that are sorted by expert. All are int32.
 
-    group_sizes  [E]     each expert's rows, its filler included
+    group_sizes  [E]     how many rows each expert has, the filler rows for `align` included
     rows         [T, K]  the row of each choice, or -1 if it was dropped
-    choices      [R]     t * K + k of each row, or -1 if it has no choice
+    choices      [R]     the inverse: t * K + k for the row of token t's choice k, or -1 for a row without a choice
     """
 
     group_sizes: Any
@@ -30,6 +30,7 @@ class Routing:
 
 
 def route_call(name: str, /, num_experts: Any, align: Any = 1, with_ends: bool = False) -> str:
+    """The text of the call. With `with_ends` it also gives the groups' ends, for a grouped matrix product."""
     experts, align = whole_number(f"{name}: num_experts", num_experts), whole_number(f"{name}: align", align)
     if experts > MOST_EXPERTS:
         raise ValueError(f"{name}: num_experts must be at most {MOST_EXPERTS}, got {experts}")
@@ -68,7 +69,7 @@ def route(
 
 
 class PermuteOp(FixedOp):
-    """x [T, D] as the rows [R, D] of a routing: each choice's row is its token's, and other rows are 0.
+    """Copies each token of x [T, D] to the rows [R, D] that a routing gives its choices. The other rows are 0.
 
     x may also be [T, K, D], with a row for each choice.
     """
@@ -100,9 +101,9 @@ class PermuteOp(FixedOp):
 
 
 class CombineOp(FixedOp):
-    """y[t] = sum over k of probs[t, k] * the row of that choice: rows [R, D] as tokens [T, D].
+    """Adds rows [R, D] up into tokens [T, D]: y[t] = sum over k of probs[t, k] * the row of token t's choice k.
 
-    Without `probs` each counts once. Rows without a choice, and a dropped choice's probs, play no part.
+    Without `probs` every weight is 1. Rows without a choice, and a dropped choice's probs, play no part.
     """
 
     name = "combine"
@@ -123,7 +124,7 @@ class CombineOp(FixedOp):
         return_output: bool = False,
         out: Grads | None = None,
     ) -> Grads:
-        """The gradients of rows, as `x`, and of probs."""
+        """The gradients of rows, in `Grads.x`, and of probs."""
         arrays = with_given({"x": rows, "dy": dy, **_indices(self.name, routing)}, probs=probs)
         return self._backward(self._call, arrays, wrt, return_output, out)
 

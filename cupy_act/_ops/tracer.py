@@ -100,7 +100,7 @@ def _as_expression(value: Any) -> Expression:
 
 
 def _as_number(value: Any) -> Expression:
-    """A condition counts as 1 or 0, as in x * (x > 0)."""
+    """An operand of arithmetic. A condition counts as 1 or 0, as in x * (x > 0)."""
     expression = _as_expression(value)
     return apply("where", expression, 1, 0) if expression._kind in CONDITIONS else expression
 
@@ -114,12 +114,13 @@ def _as_condition(value: Any) -> Expression:
 
 
 def apply(kind: str, *operands: Any) -> Expression:
+    """Records one operation on expressions or numbers."""
     conditions = conditions_taken_by(kind)
     return Expression(kind, *map(_as_condition, operands[:conditions]), *map(_as_number, operands[conditions:]))
 
 
 def _call(function: Callable[..., Any], parameters: Sequence[str]) -> tuple[Any, bool]:
-    """The function's result, and whether it takes the up."""
+    """Calls the function on symbols. Gives its result, and whether it takes `up`."""
     symbols = {name: Expression("parameter", name) for name in parameters}
     try:
         slots = list(inspect.signature(function).parameters.values())[1:]
@@ -142,6 +143,7 @@ def _call(function: Callable[..., Any], parameters: Sequence[str]) -> tuple[Any,
 
 
 def _flatten(result: Expression, parameters: Sequence[str], takes_up: bool) -> Graph:
+    """The graph of all that `result` depends on. It does not recurse, since an expression may be deep."""
     graph, numbers, operations = Graph(), dict[int, int](), 0
     if takes_up:
         graph.add(*UP)  # this marks the formula as one of two inputs, even if it ignores the second
@@ -169,7 +171,7 @@ def _flatten(result: Expression, parameters: Sequence[str], takes_up: bool) -> G
 
 
 def trace(what: str, function: Callable[..., Any], parameters: Sequence[str]) -> str:
-    """The text of the function's graph."""
+    """The text of the function's graph. Errors begin with `what`."""
     token = _steps.set(itertools.count())
     try:
         result, takes_up = _call(function, parameters)
