@@ -19,9 +19,11 @@ class Notation:
     strides_in_bytes: ClassVar[bool] = True
 
     def dtype_name(self, dtype: Any) -> str:
+        """Our name for the framework's dtype."""
         return name_of(dtype)
 
     def native_dtype(self, name: str) -> Any:
+        """The framework's dtype for our name."""
         return NUMPY[name]
 
     def byte_strides(self, strides: Any, dtype: str) -> Shape:
@@ -29,6 +31,7 @@ class Notation:
         return tuple([stride * unit for stride in strides])
 
     def device_number(self, device: Any) -> int:
+        """CPU, or the number of the GPU."""
         return device
 
     def gpu(self, number: int) -> Device:
@@ -36,10 +39,12 @@ class Notation:
 
 
 class Adapter(Notation, ABC):
+    """How to describe, allocate and copy one framework's arrays."""
+
     framework: ClassVar[str]
     # Attributes and not methods, so that a warm call reaches the framework's own function with nothing in between.
     address: Callable[[Any], int]  # of an array
-    stream: Callable[[int], int]  # the handle of the current one on a GPU
+    stream: Callable[[int], int]  # from a GPU's number to the handle of the framework's current stream on it
 
     @abstractmethod
     def describe(self, array: Any) -> tuple[Any, Any, Any, Any, int]:
@@ -53,17 +58,20 @@ class Adapter(Notation, ABC):
 
     @abstractmethod
     def wrap(self, buffer: Buffer) -> Any:
-        """An array over the same memory."""
+        """An array of this framework over the buffer's memory."""
 
     def upload(self, values: Array, device: int) -> Any:
         """An array with these values. On the CPU it may share their memory."""
         return self.wrap(Buffer.of_numpy(values))
 
     def release(self, temporary: Any, device: int) -> None:
-        """Before a temporary is dropped. That is safe: allocators reuse it only behind the launch, on its stream."""
+        """Called before a temporary is dropped, while a kernel may still use it.
+
+        Usually there is nothing to do: an allocator reuses the memory only for later work on the same stream.
+        """
 
     def mark_written(self, arrays: Iterable[Any]) -> None:
-        """For a framework that keeps track of writes."""
+        """Tells a framework that keeps track of writes that a kernel has changed these arrays."""
 
     def device_of(self, array: Any) -> int:
         return self.device_number(self.describe(array)[3])

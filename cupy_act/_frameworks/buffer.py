@@ -1,6 +1,7 @@
-"""Borrowed memory: what DLPack or the CUDA array interface describes, read straight from that description.
+"""Memory that is borrowed through DLPack or the CUDA array interface.
 
-NumPy and CuPy each refuse some dtypes and strides on import, and CuPy's import costs more than a launch.
+We read those descriptions ourselves: the `from_dlpack` of NumPy and of CuPy each refuse some dtypes and strides, and
+CuPy's takes longer than a launch.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ from .._core.arrays import CPU, Shape, dense_strides
 from .._core.dtypes import ITEMSIZE, NUMPY, Array, name_of
 from .._cuda.gpu import LEGACY_STREAM, PER_THREAD_STREAM, device_of_address
 
+# The numbers and structs below are those of dlpack.h.
 _HOST_TYPES = (1, 3)  # plain and pinned
 _GPU_TYPES = (2, 13)  # plain and managed
 _BFLOAT = 4
@@ -59,7 +61,7 @@ class Buffer(NamedTuple):
     dtype: str
     device: int
     address: int
-    owner: Any = None
+    owner: Any = None  # keeps the memory alive
     writable: bool = True
 
     @classmethod
@@ -96,7 +98,7 @@ def dlpack_device(value: Any, what: str) -> int:
 
 
 def _open(capsule: Any) -> tuple[_Tensor, int]:
-    """The tensor and its flags."""
+    """The tensor in a DLPack capsule, and its flags. The capsule is not consumed."""
     name = _capsule_name(capsule)
     if name == b"dltensor":
         return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
@@ -109,7 +111,10 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
 
 
 def borrow(value: Any, stream: int | None, what: str, *, may_copy: bool = True) -> Buffer:
-    """The producer orders its work before `stream`. The capsule stays unconsumed, so dropping it frees the tensor."""
+    """The memory of an object with `__dlpack__`. Its library makes `stream` wait for any work on it.
+
+    The buffer owns the capsule without consuming it, so dropping the buffer gives the memory back.
+    """
     # DLPack forbids 0, and many producers refuse the per-thread stream, which waits for the legacy one by itself.
     request = {} if stream is None else {"stream": LEGACY_STREAM if stream in (0, PER_THREAD_STREAM) else stream}
     try:
@@ -138,7 +143,7 @@ def borrow(value: Any, stream: int | None, what: str, *, may_copy: bool = True) 
 
 
 def borrow_cuda_array(value: Any, what: str) -> tuple[Buffer, int | None]:
-    """By `__cuda_array_interface__`. Also gives the stream that the producer works on, if it names one."""
+    """The memory of an object with `__cuda_array_interface__`, and the stream that works on it, if it names one."""
     interface = value.__cuda_array_interface__
     dtype, shape, (address, is_read_only) = np.dtype(interface["typestr"]), tuple(interface["shape"]), interface["data"]
     if dtype.name not in NUMPY or not dtype.isnative:

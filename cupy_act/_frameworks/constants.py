@@ -12,8 +12,9 @@ def is_dynamo() -> bool:
     return False
 
 
-# Dynamo traces this in the function's place. Asking torch would need it imported, or a look into sys.modules, which
-# Dynamo copies whole, failing if that imports something. A Dynamo that ignores the mark breaks the graph at each op.
+# With this mark, Dynamo traces the lambda in the function's place. `torch.compiler.is_dynamo_compiling` would need
+# torch imported, or looked up in sys.modules. But Dynamo copies that whole dict, and fails if that imports something.
+# A release of Dynamo that ignores the mark still gives the right results, with a graph break at each op.
 is_dynamo._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
@@ -32,4 +33,4 @@ def constant(build: Callable[..., T], text: str, options: Mapping[str, Any]) -> 
         return _remembered(build, text, **options)
     except TypeError:
         pass
-    return build(text, **options)  # an option that cannot be hashed gets its own error too
+    return build(text, **options)  # an option cannot be hashed, or `build` raised, and now does so again

@@ -17,13 +17,14 @@ from .registry import Arrays
 
 cupy = import_cupy()
 
-# With this setting, CuPy's stream 0 is not the driver's.
+# With this variable set, CuPy means the per-thread stream by 0, where the driver means the legacy one.
 _DEFAULT_STREAM = PER_THREAD_STREAM if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")) else 0
 _HELD_FOR_GRAPHS: list[Any] = []
 _dense_strides = functools.lru_cache(maxsize=256)(dense_strides)
 
 
 def _empty(card: Device, shape: Shape, strides: Shape, dtype: Any) -> Any:
+    """A new array on this GPU, whichever is current."""
     if card.current_context() == card.context:
         return _empty_here(shape, strides, dtype)
     with card.current():
@@ -53,7 +54,7 @@ class CupyAdapter(Eager):
         return array.shape, array.strides, array.dtype, memory.device_id, memory.ptr
 
     def dtype_name(self, dtype: Any) -> str:
-        """A dtype of the other byte order keeps its mark, so that the checks refuse it."""
+        """A dtype of the other byte order gets a name such as ">f4", which the checks refuse."""
         return name_of(dtype) if dtype.isnative else dtype.str
 
     def native_dtype(self, name: str) -> Any:
@@ -69,7 +70,10 @@ class CupyAdapter(Eager):
         return copy
 
     def release(self, temporary: Any, device: int) -> None:
-        """CuPy's pool knows nothing of graphs, and would hand out memory that every replay overwrites."""
+        """Keeps a temporary for good if a CUDA graph is being captured.
+
+        CuPy's pool knows nothing of graphs, and would hand out memory that every replay overwrites.
+        """
         if gpu(device).is_capturing(self.stream(device)):
             _HELD_FOR_GRAPHS.append(temporary)
 

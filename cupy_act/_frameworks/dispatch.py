@@ -4,6 +4,10 @@ from .registry import RUNNERS, Arrays, runner_of
 
 
 def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """Runs the call with this text on `arrays`, and gives its results by name.
+
+    `outs` has the caller's buffers for some of the results. Those are filled, and the others are allocated.
+    """
     x = arrays["x"]
     return (RUNNERS.get(type(x)) or runner_of(x))(call, arrays, outs)
 
@@ -14,4 +18,4 @@ def _run_traced(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
     return traced.run(call, arrays, outs)
 
 
-run._torchdynamo_inline = _run_traced  # type: ignore[attr-defined]  # as for `is_dynamo`
+run._torchdynamo_inline = _run_traced  # type: ignore[attr-defined]  # what Dynamo traces in `run`'s place

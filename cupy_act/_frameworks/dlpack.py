@@ -24,6 +24,7 @@ def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def _export(result: Any, namespace: Any) -> Any:
+    """A NumPy or CuPy result as an array of x's own library."""
     if getattr(namespace, "ndarray", None) is type(result):
         return result
     dtype = name_of(result.dtype)

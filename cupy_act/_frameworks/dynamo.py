@@ -16,7 +16,10 @@ torch.compiler.assume_constant_result(_build)
 
 
 def _guarded(key: str, value: Any) -> Any:
-    """Dynamo makes a number symbolic once it has seen it change. An option must be guarded on its value."""
+    """An option as a plain value, which the graph is then compiled for.
+
+    Dynamo makes a number symbolic once it has seen it change, but a call's text needs its value.
+    """
     if isinstance(value, (np.ndarray, np.generic)):
         # Dynamo holds it as a tensor. Without fullgraph, this error makes it run the call outside the graph.
         raise TypeError(f"cupy_act: under torch.compile, {key} must be a Python number; convert it with .item()")
@@ -26,9 +29,11 @@ def _guarded(key: str, value: Any) -> Any:
 
 
 def constant(build: Callable[..., Any], text: str, options: Mapping[str, Any]) -> Any:
+    """`constants.constant` while Dynamo traces: `build` runs for real, and its result is a constant of the graph."""
     return _build(build, text, tuple(options), *[_guarded(key, value) for key, value in options.items()])
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator,misc,unused-ignore]
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Breaks the graph, and runs the function without tracing any of it."""
     return function(*arguments)

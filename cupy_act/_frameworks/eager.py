@@ -23,13 +23,15 @@ def _results(family: Family, inputs: tuple[tuple[str, Spec], ...], outs: tuple[t
 
 
 class Eager(Adapter):
+    """An adapter that runs calls itself: by a kernel on a GPU, and by the portable code on the CPU."""
+
     def __init__(self) -> None:
         self.programs = Programs(self, self.allocator)
         self._ready = self.programs.ready
 
     def execute(self, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-        """Every array is this framework's, and x is the first. This is the path of every warm call."""
-        key: list[Any] = [call, len(arrays)]
+        """The path of every warm call. All arrays belong to this framework, and x is the first."""
+        key: list[Any] = [call, len(arrays)]  # a `programs.Key`, but flat
         addresses = []
         for name, array in (*arrays.items(), *outs.items()) if outs else arrays.items():
             shape, strides, dtype, device, address = self.describe(array)
@@ -40,6 +42,7 @@ class Eager(Adapter):
         except CountsOnHost:
             return run_mixed(self, self.execute, call, arrays, outs)
         program, device, allocate, allocations, overlaps = prepared
+        # An input that a buffer would overwrite while the kernel still reads it is copied first.
         if overlaps and (spoiled := overlaps.spoiled_inputs(addresses)):
             return self.execute(call, arrays | {name: self.copy(arrays[name]) for name in spoiled}, outs)
 
@@ -67,20 +70,23 @@ class Eager(Adapter):
 
     @contextlib.contextmanager
     def computing(self, arrays: Arrays) -> Iterator[tuple[Namespace, Arrays]]:
-        """The operations that run a call on the CPU, and the arrays as they take them."""
+        """The context for the portable code. Gives its operations, and the arrays in the form that those take."""
         with np.errstate(all="ignore"):  # NaN and overflow are results, as on the GPU
             yield NUMPY_NAMESPACE, {name: self.to_numpy(array) for name, array in arrays.items()}
 
 
 class Repeated:
-    """A call on a GPU, for a caller who knows that its arrays are always laid out as they were the first time."""
+    """One call on a GPU, prepared at its first use and then launched without any check or look-up.
+
+    The caller must give the arrays the same order, shapes, strides, dtypes, device and alignment each time.
+    """
 
     def __init__(self, adapter: Eager, call: str) -> None:
         self._adapter, self._call = adapter, call
         self._prepared: Prepared | None = None
 
     def __call__(self, **arrays: Any) -> list[Any]:
-        """The results, in the family's order."""
+        """Gives the results in the order of the family's `result_names`."""
         adapter = self._adapter
         if self._prepared is None:
             described = [(name, *adapter.describe(array)) for name, array in arrays.items()]

@@ -26,7 +26,7 @@ def lendable(family: Family, name: str, value: Any) -> Any:
 
 
 def device_of(family: Family, name: str, value: Any) -> int:
-    """Of any object that lends its memory."""
+    """The device of any object with `__dlpack__` or `__cuda_array_interface__`."""
     what = f"{family.name}: {name}"
     if hasattr(value, "__dlpack__"):
         return dlpack_device(lendable(family, name, value), what)
@@ -34,7 +34,7 @@ def device_of(family: Family, name: str, value: Any) -> int:
 
 
 def on_host(family: Family, name: str, value: Any) -> Array | None:
-    """The values of an array of any framework, if they are on the CPU."""
+    """An array of any framework as a NumPy array, or None if it is not on the CPU."""
     if framework_of(value) == "numpy":
         return host_values(family, name, value)
     if device_of(family, name, value) != CPU:
@@ -43,7 +43,7 @@ def on_host(family: Family, name: str, value: Any) -> Array | None:
 
 
 def check_host_arrays(family: Family, specs: dict[str, Spec], values: dict[str, Array]) -> None:
-    """Checks the whole call, where `values` on the host take the place of some arrays, and then the counts."""
+    """Checks a call whose inputs are `specs` and the host arrays `values`, and then the counts among those."""
     specs = specs | {name: Spec(array.shape, name_of(array.dtype)) for name, array in values.items()}
     family.outputs(specs)
     for name in family.counts.intersection(values):
@@ -51,14 +51,18 @@ def check_host_arrays(family: Family, specs: dict[str, Spec], values: dict[str, 
 
 
 class Adoption:
-    """The foreign arrays of one call, which runs on `device` and on the adapter's stream there."""
+    """Turns the arrays of one call into the adapter's. The call runs on `device`, on the adapter's stream there."""
 
     def __init__(self, adapter: Adapter, family: Family, device: int) -> None:
         self._adapter, self._family, self._device = adapter, family, device
         self._lending_streams: set[int] = set()
 
     def inputs(self, arrays: Arrays, *, are_saved: bool = False) -> Arrays:
-        """Arrays that autograd saves are copied, not borrowed: it would not notice their owner reusing them."""
+        """The inputs as the adapter's arrays. Lists and counts on the host are uploaded, and others are borrowed.
+
+        With `are_saved` they are copied and not borrowed, since autograd would not notice their owner reusing the
+        memory.
+        """
         adapter, family, device = self._adapter, self._family, self._device
         adopted, uploads = {}, {}
         for name, value in arrays.items():
@@ -82,6 +86,7 @@ class Adoption:
         return {name: adopted[name] for name in arrays}
 
     def out(self, name: str, value: Any) -> Any:
+        """The caller's buffer for a result, as an array of the adapter's over the same memory."""
         label, framework = self._family.out_label(name), framework_of(value)
         what = f"{self._family.name}: {label}"
         if framework == "jax" or not lends_memory(value):
@@ -102,7 +107,7 @@ class Adoption:
         return self._adapter.wrap(buffer)
 
     def finish(self) -> None:
-        """The lenders may reuse or read their memory on their own streams, so those wait for the kernel."""
+        """Call it after the launch. The lenders' streams then wait for the kernel before they touch their memory."""
         for theirs in self._lending_streams:
             gpu(self._device).order(self._adapter.stream(self._device), theirs)
 
@@ -113,13 +118,17 @@ class Adoption:
         return Buffer.of_numpy(values)
 
     def _borrow_to_write(self, name: str, value: Any) -> Buffer:
-        """Not every producer says that it has copied. But two copies that are both alive have two addresses."""
+        """Refuses an object that lends a copy, where the result would be lost.
+
+        Not every library says that it has copied. So this borrows twice: two live copies have two addresses.
+        """
         first, second = (self._borrow(name, value, may_copy=False) for _ in range(2))
         if first.address != second.address and 0 not in first.shape:
             raise TypeError(f"{self._family.name}: {name} must lend its own memory, but it gave a copy")
         return first
 
     def _borrow(self, name: str, value: Any, *, may_copy: bool = True) -> Buffer:
+        """Also makes our stream wait for the lender's work on the memory."""
         what, device, framework = f"{self._family.name}: {name}", self._device, framework_of(value)
         lent = lendable(self._family, name, value)
         require_one_device(self._family, {"x": device, name: device_of(self._family, name, lent)})
@@ -143,7 +152,7 @@ class Adoption:
 
 
 def _current_for_torch(device: int) -> contextlib.AbstractContextManager[Any]:
-    """A producer may wrap a tensor, and torch keeps a current device of its own, beside the driver's."""
+    """Makes the device current for torch, which keeps its own beside the driver's. The lender may wrap a tensor."""
     torch = sys.modules.get("torch")
     return torch.cuda.device(device) if torch and torch.cuda.is_initialized() else contextlib.nullcontext()
 
@@ -151,7 +160,7 @@ def _current_for_torch(device: int) -> contextlib.AbstractContextManager[Any]:
 def run_mixed(
     adapter: Adapter, run: Runner, call: str, arrays: Arrays, outs: Arrays, *, are_saved: bool = False
 ) -> Arrays:
-    """`run`, on arrays that are all the adapter's. The caller gets back the very buffers that it gave."""
+    """Turns every array into the adapter's, and calls `run`. The caller gets back the very buffers that it gave."""
     adoption = Adoption(adapter, family_of(call), adapter.device_of(arrays["x"]))
     inputs = adoption.inputs(arrays, are_saved=are_saved)
     results = run(call, inputs, {name: adoption.out(name, value) for name, value in outs.items()})

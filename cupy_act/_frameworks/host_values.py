@@ -15,7 +15,7 @@ def require_unmasked(family: Family, name: str, value: Any) -> None:
 
 
 def _foreign_item(value: Any) -> Any:
-    """An array that is not NumPy's, from anywhere in nested lists, or None."""
+    """The first array of another framework than NumPy in nested lists, or None."""
     if not isinstance(value, list | tuple) or set(map(type, value)) <= {float, int, bool}:
         return None
     for item in value:
@@ -26,7 +26,7 @@ def _foreign_item(value: Any) -> Any:
 
 
 def host_values(family: Family, name: str, value: Any) -> Array:
-    """A number, a list or a NumPy array as an array with a dtype that its slot can take."""
+    """A number, a list or a NumPy array as a NumPy array. Integers become float64, unless input `name` takes them."""
     require_unmasked(family, name, value)
     try:
         if name == "x" and (item := _foreign_item(value)) is not None:  # the result would silently be NumPy's
@@ -46,5 +46,5 @@ def host_values(family: Family, name: str, value: Any) -> Array:
 
 
 def in_plain_bytes(array: Array) -> Array:
-    """Aligned and in this machine's byte order, which is how every other framework reads memory."""
+    """The array, aligned and in this machine's byte order, which is how every other framework reads memory."""
     return np.require(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None, "A")

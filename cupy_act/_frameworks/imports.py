@@ -12,10 +12,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_WAITING: dict[str, list[str]] = {}  # for a module that is not imported yet, ours that follow it
+_WAITING: dict[str, list[str]] = {}  # from a module that is not imported yet, to ours that are loaded after it
 
 
 def load_with(theirs: str, ours: str) -> None:
+    """Imports the module `ours` now if `theirs` is imported already, and otherwise right after it is."""
     if sys.modules.get(theirs) is not None:
         _load(theirs, ours)
         return
@@ -25,7 +26,7 @@ def load_with(theirs: str, ours: str) -> None:
 
 
 def load_missed() -> None:
-    """Catches up with the imports that a finder in front of ours has served."""
+    """Loads our modules for the frameworks whose import we missed, because another finder came before ours."""
     for theirs in tuple(_WAITING):
         if sys.modules.get(theirs) is not None:
             _load_waiting(theirs)
@@ -44,9 +45,11 @@ def _load(theirs: str, ours: str) -> None:
 
 
 class _Watcher:
+    """A finder on `sys.meta_path` that notices the imports that we are waiting for."""
+
     @classmethod
     def find_spec(cls, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        """What the later finders give, with a loader that goes on to our modules."""
+        """The spec that the finders after this one give, with a loader that then loads our modules too."""
         if name not in _WAITING:
             return None
         later = [finder for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :] if hasattr(finder, "find_spec")]

@@ -1,4 +1,4 @@
-"""`Grads` and `Quantized` as JAX pytrees. They may reach `jit` before any op has loaded the JAX bridge."""
+"""The containers of results as JAX pytrees. They may reach `jit` before any op has loaded the JAX bridge."""
 
 import jax
 

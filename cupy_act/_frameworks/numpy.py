@@ -18,11 +18,12 @@ from .registry import Arrays, adapter_module, framework_of
 
 
 def span_elements(shape: Shape, strides: Shape) -> int:
+    """How many elements of memory an array with these strides needs. No stride may be negative."""
     return math.prod(shape) and 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 class _IntegersAsFloats(np.ndarray[Any, Any]):
-    """Integers that the checks take for float64. The NumPy code converts them block by block, as it reads them."""
+    """A view of integers that the checks take for float64. The portable code converts them block by block."""
 
 
 def _dtype(array: Array) -> Any:
@@ -82,6 +83,7 @@ def _execute(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def _operand(family: Family, name: str, value: Any) -> Array:
+    """`host_values`, without converting an array of integers as a whole."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
         return host_values(family, name, value)
     require_unmasked(family, name, value)

@@ -15,15 +15,17 @@ _ANY_ADDRESS = 1 << 62
 
 
 class Overlaps:
-    """For one layout of a call's arrays, whether two overlap depends only on the distance between their addresses.
+    """Finds the arrays of a call that overlap its buffers, for one layout of those arrays.
 
-    So a warm call compares each distance with two bounds. The exact search runs only for arrays whose bytes
-    interleave, such as the halves of one buffer, and once for each distance.
+    Whether two overlap then depends only on the distance between their addresses, which a warm call compares with two
+    bounds. The exact search runs only for arrays whose bytes interleave, such as the halves of one buffer. The
+    distances at which it finds no overlap are remembered.
     """
 
     def __init__(self, family: Family, views: Sequence[View], input_count: int) -> None:
         """`views` has the inputs, then the buffers. Raises for a buffer that overlaps itself."""
         self._family, self._views, self._input_count = family, views, input_count
+        # Two arrays' positions, the bounds between which their distance may mean an overlap, and harmless distances.
         self._pairs: list[tuple[int, int, int, int, set[int]]] = []
         spans = [_buffer_at(view, 0).span() for view in views]
         for second, out in enumerate(views[input_count:], input_count):
@@ -37,6 +39,7 @@ class Overlaps:
                     self._pairs.append((first, second, low - spans[first][1], high - spans[first][0], harmless))
 
     def _works_in_place(self, view: View, out: View) -> bool:
+        """Whether the kernel may write `out` over `view`, if both start at one address."""
         return (
             (view.shape, view.itemsize) == (out.shape, out.itemsize)
             and all(size == 1 or s == t for size, s, t in zip(view.shape, view.strides, out.strides, strict=True))
@@ -44,7 +47,7 @@ class Overlaps:
         )
 
     def spoiled_inputs(self, addresses: Sequence[int]) -> list[str]:
-        """Those that must be copied before the buffers are written. Raises if two buffers overlap."""
+        """The inputs that must be copied before the buffers are written. Raises if two buffers overlap."""
         spoiled = []
         for first, second, low, high, harmless in self._pairs:
             distance = addresses[first] - addresses[second]
@@ -66,7 +69,7 @@ def _buffer_at(view: View, address: int) -> Buffer:
 
 
 def _numpy_view(view: View, offset: int) -> Array:
-    """Of memory that need not exist: NumPy finds an overlap from addresses and strides, and reads nothing."""
+    """An array at a made-up address. NumPy finds an overlap from addresses and strides, and reads nothing."""
     return _buffer_at(view, _ANY_ADDRESS + offset).to_numpy()
 
 
@@ -78,7 +81,7 @@ def _share_memory(a: Array, b: Array) -> bool:
 
 
 def _overlaps_itself(view: View) -> bool:
-    reach = view.itemsize
+    reach = view.itemsize  # the bytes that the axes so far span. If each stride steps past that, there is no overlap
     for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if size > 1 and stride < reach:
             break

@@ -18,8 +18,8 @@ RUNNERS: dict[type, Runner] = {}
 
 
 def framework_of(value: object) -> str:
-    """The name of the adapter's module. Numbers and lists go to NumPy."""
-    if is_dynamo():  # beside a graph break it traces each function by itself, and must not reach sys.modules
+    """The name of the value's adapter module: "numpy", "cupy", "torch", "jax" or "dlpack". Lists go to NumPy."""
+    if is_dynamo():  # after a graph break it traces each function by itself, and can fail on sys.modules
         from .dynamo import outside_the_graph
 
         return outside_the_graph(framework_of, value)
@@ -38,10 +38,10 @@ def adapter_module(framework: str) -> Any:
 
 
 def runner_of(value: object) -> Runner:
-    """For a type that is not in RUNNERS."""
+    """The runner for a value whose type is not in RUNNERS yet."""
     framework = framework_of(value)
     runner = adapter_module(framework).run
-    # Of two other objects with one type, only one may have an array interface.
+    # Any other type is not cached: one of its instances may have an array interface, and the next not.
     if framework not in ("numpy", "dlpack") or isinstance(value, np.ndarray):
         RUNNERS[type(value)] = runner
     return runner

@@ -1,7 +1,7 @@
 """JAX arrays, through one XLA custom call on CUDA, and through XLA's own operations elsewhere.
 
-From the outside in: `inputs` (adoption), `autodiff`, `batching`, `partitioning`, `custom_call`, and then either
-`portable` or, at run time, `handler`.
+A call passes through `inputs` (other frameworks' arrays), `autodiff`, `batching` (vmap), `partitioning` (shards) and
+`custom_call`. That lowers it to the code in `portable`, or on CUDA to a custom call that `handler` serves.
 """
 
 import atexit
@@ -32,7 +32,7 @@ def run(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def lend(array: Any, what: str) -> Any:
-    """`array`, for a call that runs in another framework."""
+    """The array, ready to be read as memory by a call whose x belongs to another framework."""
     if is_traced(array):
         raise TypeError(f"{what} is traced by JAX, so x must be a JAX or NumPy array")
     return array
@@ -47,7 +47,11 @@ def _jitted(call: str) -> Callable[[Arrays], Arrays]:
 
 
 def _finish_pending_work(process: int) -> None:
-    """A handler that XLA's own thread calls needs the GIL, which an interpreter that is ending never gives up."""
+    """Waits for XLA before the interpreter exits.
+
+    XLA calls our handler on a thread of its own. That needs the GIL, which an interpreter that is ending never gives
+    up.
+    """
     if os.getpid() != process:  # a forked child has none of XLA's threads
         return
     with jax.set_mesh(None), jax.transfer_guard("allow"):

@@ -22,17 +22,20 @@ Types = Mapping[str, Any]  # as `jax.typeof` gives them, with shardings
 
 
 def differentiable(family: Family, arrays: Arrays) -> Arrays:
+    """The call's results, with rules for JAX to differentiate them."""
     jvp = _backward_jvp if family.is_gradient else _forward_jvp
     return with_jvp(functools.partial(batchable, family), functools.partial(jvp, family), arrays)
 
 
 def _backward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    """The results and tangents of a backward call: a second derivative."""
     results = differentiable(family, arrays)
     return results, _portable_tangents(family, _types_of(results), arrays, tangents)
 
 
 def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-    if any(name.startswith("saved_") for name in family.result_names(arrays)):  # it is part of a derivative already
+    """The results and tangents of a forward call. In reverse mode, the tangents transpose to the backward call."""
+    if any(name.startswith("saved_") for name in family.result_names(arrays)):  # a derivative of a training call
         _refuse_saved_fp8(family)
     training, inputs = family.for_training(), _types_of(arrays)
     everything = differentiable(training, arrays)
@@ -53,6 +56,7 @@ def _forward_jvp(family: Family, arrays: Arrays, tangents: Arrays) -> tuple[Arra
 
 
 def _gradients(training: Family, inputs: Types, saved: Arrays, cotangents: Arrays, wrt: tuple[str, ...]) -> Arrays:
+    """The gradients of the inputs in `wrt`, by the backward call."""
     backward = training.backward(wrt, str(inputs["x"].dtype))
     # Inside shard_map, the gradient of an array that all devices share is a sum over them.
     varying = {name: type_.manual_axis_type.varying for name, type_ in inputs.items()}
@@ -70,6 +74,7 @@ def _gradients(training: Family, inputs: Types, saved: Arrays, cotangents: Array
 
 
 def _portable_tangents(family: Family, wanted: Types, arrays: Arrays, tangents: Arrays) -> Arrays:
+    """The tangents of the `wanted` results, by JAX's forward mode over the portable code."""
     inputs, mesh = specs_of(arrays), explicit_mesh(arrays)
     if inputs["x"].dtype not in FLOATS:
         _refuse_saved_fp8(family)

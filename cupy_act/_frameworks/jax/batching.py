@@ -15,6 +15,7 @@ from .sharding import explicit_mesh, fitted, placed
 
 
 def batchable(family: Family, arrays: Arrays) -> Arrays:
+    """The call's results, with a rule for `vmap`."""
     results, mesh = results_of(family, specs_of(arrays)), explicit_mesh(arrays)
     inputs = fitted(family, arrays)
     foldable = family.axes(specs_of(inputs)).batched
@@ -44,6 +45,7 @@ def batchable(family: Family, arrays: Arrays) -> Arrays:
 
 
 def _loop(family: Family, inputs: Arrays, batch: Arrays) -> Arrays:
+    """Runs the call on each example in turn. `batch` has those of the inputs that are mapped."""
     mesh = explicit_mesh(batch)
     over = jax.typeof(next(iter(batch.values()))).sharding.spec[0]
 

@@ -28,12 +28,13 @@ xla_api.register(TARGET, "CUDA", handler.Launcher(gpu), capturable=True)
 
 
 def specs_of(arrays: Mapping[str, Any]) -> dict[str, Spec]:
-    """With x first. JAX sorts the keys of the dicts that pass through it."""
+    """The arrays' specs, x first and the others by name. Their own order is lost, since JAX sorts a dict's keys."""
     names = sorted(arrays, key=lambda name: (name != "x", name))
     return {name: Spec(tuple(arrays[name].shape), str(arrays[name].dtype)) for name in names}
 
 
 def results_of(family: Family, inputs: Specs) -> dict[str, Spec]:
+    """`family.results`, refusing those that JAX cannot hold."""
     results = family.results(inputs, {})
     for name, spec in results.items():
         if spec.strides is not None and name not in family.may_be_dense(inputs):
@@ -53,6 +54,7 @@ def is_symbolic(specs: Specs) -> bool:
 
 
 def call_locally(family: Family, arrays: Arrays) -> Arrays:
+    """The call on arrays that are not sharded, or on one device's shards."""
     return bind(_primitive, family, arrays)
 
 
@@ -63,6 +65,7 @@ def bind(primitive: Primitive, family: Family, arrays: Arrays) -> Arrays:
 
 
 def describe(avals: Iterable[Any], call: str, names: tuple[str, ...]) -> tuple[Family, Specs, Specs]:
+    """The family, the inputs and the results of a primitive's call."""
     family, inputs = family_of(call), specs_of(dict(zip(names, avals, strict=True)))
     return family, inputs, results_of(family, inputs)
 
@@ -102,6 +105,7 @@ def _lower_portably(ctx: Any, *operands: Any, call: str, names: tuple[str, ...])
 def lower_for_gpu(
     ctx: Any, *operands: Any, call: str, names: tuple[str, ...], target: str = TARGET, sizes: Target | None = None
 ) -> Any:
+    """Lowers the call to XLA's custom call. The tests give another `target` and `sizes`, to run it emulated."""
     family, inputs, results = describe(ctx.avals_in, call, names)
     if is_symbolic(inputs):
         workspace = workspace_bound(family, inputs, sizes or Target())
@@ -114,7 +118,7 @@ def lower_for_gpu(
     if workspace != 0:
         buffers.append(WORKSPACE)
         ctx = ctx.replace(avals_out=[*ctx.avals_out, _like(ctx.avals_in[0], Spec((workspace,), "uint8"))])
-    # XLA copies such an input first, unless it was donated or has no further use.
+    # A pool is updated in place. XLA copies it first, unless it was donated or has no further use.
     aliases = {list(inputs).index(source): buffers.index(name) for name, source in family.updates().items()}
     lowering = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
     values = lowering(ctx, *operands, call=handler.attribute(call, inputs, buffers))
@@ -141,7 +145,10 @@ def workspace_bound(family: Family, inputs: Specs, target: Target) -> Any:
 
 
 def _load_kernels(plan_for: Callable[[Target], Plan], module: Any) -> None:
-    """Now, because the first run may come while XLA records a graph, or while other GPUs wait in a collective."""
+    """Compiles and loads the plan's kernels on each GPU, while the program is lowered.
+
+    Its first run would be too late: XLA may then be recording a graph, or other GPUs may be waiting in a collective.
+    """
     if module.backend is None:  # exported for another machine
         return
     assigned = getattr(module.axis_context, "device_assignment", None)

@@ -1,4 +1,4 @@
-"""What runs when XLA reaches the custom call. Neither handler trusts the shapes that were traced."""
+"""What runs when XLA reaches the custom call, on the host or on a GPU. Each handler checks the buffers that it gets."""
 
 import functools
 import json
@@ -22,12 +22,12 @@ Layout = tuple[tuple[int, Shape, int], ...]  # of each buffer: the dtype's code,
 
 
 def attribute(call: str, inputs: Iterable[str], results: Iterable[str]) -> str:
-    """Names the call and its buffers. x comes first, and the workspace, if there is one, last."""
+    """The custom call's one attribute: the call, and its buffers' names. x comes first, and a workspace last."""
     return json.dumps([call, list(inputs), list(results)], separators=(",", ":"))
 
 
 def _checked(text: bytes, layout: Layout) -> tuple[str, dict[str, Spec], dict[str, Spec], int]:
-    """The call, its inputs, its results and the bytes of its workspace."""
+    """Checks XLA's buffers against the attribute. Gives the call, its inputs, its results and the workspace's bytes."""
     call, input_names, result_names = json.loads(text)
     family, names = family_of(call), input_names + result_names
     if len(names) != len(layout):
@@ -46,6 +46,7 @@ _checked_once = functools.lru_cache(maxsize=CAPACITY)(_checked)
 
 
 def run_on_host(frame: Frame) -> None:
+    """The handler for the CPU, which runs the portable code with NumPy."""
     buffers = frame.buffers()
     call, inputs, results, _ = _checked_once(frame.text(), tuple((code, shape, 0) for code, shape, _ in buffers))
     arrays = {}
@@ -57,7 +58,10 @@ def run_on_host(frame: Frame) -> None:
 
 
 def _within(available: int, call: str, arrays: list[Signature], card: Device) -> Program | None:
-    """A slower plan, with fewer partial sums. An exported program keeps the workspace that its own release needed."""
+    """A slower program with fewer partial sums, whose workspace fits in `available` bytes; or None.
+
+    An exported program keeps the workspace that its own release needed, which may be less than this one's plan takes.
+    """
     views = {a.name: View(a.name, a.shape, a.dtype, a.strides, a.misalignment) for a in arrays}
     for budget in (available, available // 2, 0):
         plan = family_of(call).plan(views, frozenset(), card.target._replace(partial_sum_bytes=budget))
@@ -67,7 +71,7 @@ def _within(available: int, call: str, arrays: list[Signature], card: Device) ->
 
 
 class Launcher:
-    """Launches on XLA's stream, and waits for nothing. XLA may be recording that stream."""
+    """The handler for a GPU. It launches on XLA's stream and waits for nothing, since XLA may be recording a graph."""
 
     def __init__(self, device: Callable[[int], Device]) -> None:
         notation = Notation()

@@ -18,7 +18,7 @@ def is_traced(array: Any) -> bool:
 
 
 def adopted(family: Family, arrays: Arrays) -> Arrays:
-    """JAX arrays, and NumPy arrays for `jit` to place."""
+    """The inputs as JAX arrays. Those on the host become NumPy arrays, which `jit` then places."""
     x = arrays["x"]
     native, host = {}, {}
     for name, value in arrays.items():
@@ -56,7 +56,7 @@ def _device_names(array: Any) -> str:
 
 
 def _check_device(family: Family, name: str, array: Any, x: Any) -> None:
-    """Left alone, JAX would move an uncommitted x to the other array, even off the GPU."""
+    """Refuses an array on other devices than x. JAX would move an uncommitted x there, even off the GPU."""
     if array.committed and _is_concrete(x):
         ours, theirs = x.sharding.device_set, array.sharding.device_set
         if ours != theirs and (x.committed or not ours < theirs):
@@ -80,7 +80,7 @@ def _snapshot(values: Array) -> Array:
 
 
 def _copy_on_gpu(family: Family, name: str, value: Any) -> Any:
-    """JAX imports only dense arrays, and takes them to be immutable."""
+    """Another framework's GPU array as JAX's. It is a copy: JAX takes only dense arrays that never change."""
     adapter = adapter_module("cupy").ADAPTER
     device = device_of(family, name, value)
     adoption = Adoption(adapter, family, device)

@@ -43,7 +43,7 @@ _PRIVATE_NAMES = {
 
 
 def call_sharded(family: Family, arrays: Arrays) -> Arrays:
-    """For fitted arrays."""
+    """The call on arrays that may be sharded, and that have been through `fitted`."""
     mesh = mesh_of(arrays)
     is_empty = any(0 in array.shape for array in arrays.values())  # XLA's partitioners can crash on these
     if not mesh.explicit_axes:
@@ -74,6 +74,7 @@ def _require_known_sizes(family: Family, inputs: Specs) -> None:
 
 
 def _call_partitioned(family: Family, arrays: Arrays) -> Arrays:
+    """The call where only XLA will know the shardings: by our placeholder, or else by `custom_partitioning`."""
     if IS_REGISTERED:
         return bind(_primitive, family, arrays)
     from jax.experimental.custom_partitioning import custom_partitioning
@@ -129,6 +130,7 @@ def _lower_whole(*arrays: Any, call: str, names: tuple[str, ...]) -> list[Any]:
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, call: str, names: tuple[str, ...]) -> Any:
+    """Lowers the call to the placeholder, unless the program has only one device."""
     family, inputs, results = describe(ctx.avals_in, call, names)
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
     if devices == 1:
@@ -150,7 +152,10 @@ def _lower(platform: str, ctx: Any, *operands: Any, call: str, names: tuple[str,
 
 
 def _mesh_for(shardings: Sequence[Any], devices: int) -> Any:
-    """A mesh that can express these. XLA's shardings name no mesh, but show the strides of its axes in device ids."""
+    """A mesh that can express these shardings.
+
+    XLA's shardings name no mesh. But the order of their device ids shows the strides of its axes.
+    """
     strides = {devices}
     for sharding in shardings:
         if sharding.is_tiled():
@@ -166,6 +171,7 @@ def _mesh_for(shardings: Sequence[Any], devices: int) -> Any:
 
 
 def _named(sharding: Any, mesh: Any) -> Any:
+    """XLA's sharding as a `NamedSharding` on this mesh, or None."""
     with contextlib.suppress(ValueError, NotImplementedError, AssertionError):
         return jax.NamedSharding(mesh, _private.parse_flatten_op_sharding(sharding, mesh)[0])
     return None  # the devices are in an order that the mesh cannot express, so this array does not decide the split

@@ -32,7 +32,7 @@ class JaxNamespace(Namespace):
         return jnp.clip(array.astype(int), 0, most)
 
     def quotient(self, a: Any, b: Any) -> Any:
-        """XLA rewrites a division if it sees that b is a constant or a broadcast, or that a is a quotient too."""
+        """Behind a barrier: XLA rewrites a / b if it sees that b is a constant or a broadcast, or a a quotient."""
         return jnp.divide(*jax.lax.optimization_barrier(jnp.broadcast_arrays(a, b)))
 
     def convert(self, array: Any, dtype: str) -> Any:
@@ -47,7 +47,7 @@ class JaxNamespace(Namespace):
         return array if array.dtype == NUMPY[dtype] else jax.lax.bitcast_convert_type(array, NUMPY[dtype])
 
     def total(self, array: Any, axes: Shape) -> Any:
-        """XLA's CPU sums can take fifteen times as long if the array has axes of size 1."""
+        """Drops the axes of size 1 first: with them, XLA's sums on the CPU can take fifteen times as long."""
         long = [axis for axis, size in enumerate(array.shape) if size != 1]
         sums = array.reshape([array.shape[axis] for axis in long]).sum(
             [long.index(axis) for axis in axes if axis in long]
@@ -70,6 +70,7 @@ class JaxNamespace(Namespace):
 
 
 def computed(family: Family, arrays: Arrays, inputs: Specs, results: Specs, style: str) -> Arrays:
+    """The results of the family's portable code. `style` is "whole", or "differentiated" for JAX to differentiate."""
     # The caller may have turned these off for code of their own.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         work = Whole(JaxNamespace(style), arrays, inputs, results, {})

@@ -29,6 +29,7 @@ def _nonzero(tangents: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _mapped(axis: Any, function: Callable[..., Any], *in_axes: Any) -> Callable[..., Any]:
+    """`vmap` over the axis that a batching rule was given."""
     return jax.vmap(function, in_axes, axis_size=axis.size, spmd_axis_name=axis.spmd_name)
 
 
@@ -85,7 +86,9 @@ class Linear:
     """The map from some inputs' tangents to some results'. Forward mode runs `push`, and reverse mode only `pull`."""
 
     push: Callable[[Arrays, Arrays], Arrays]  # (residuals, tangents) -> the results' tangents
-    pull: Callable[[Arrays, Arrays, tuple[str, ...]], Arrays]  # (residuals, cotangents, names) -> those inputs' own
+    pull: Callable[
+        [Arrays, Arrays, tuple[str, ...]], Arrays
+    ]  # (residuals, cotangents, names) -> those inputs' gradients
     result_types: Mapping[str, Any]
 
     def __call__(self, residuals: Arrays, tangents: Arrays) -> Arrays:
@@ -99,7 +102,7 @@ def _push(*operands: Any, linear: Linear, tree: Any) -> Any:
 
 
 def _result_types(*operands: Any, linear: Linear, tree: Any) -> Any:
-    """A `vmap` with `spmd_axis_name` makes the operands vary over more axes of a `shard_map`."""
+    """The results vary over every mesh axis that an operand does. A `vmap` with `spmd_axis_name` can add such axes."""
     varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
     return [
         type_.update(manual_axis_type=type_.manual_axis_type.update(varying=type_.manual_axis_type.varying | varying))
@@ -125,7 +128,7 @@ def _transpose(cotangents: Any, *operands: Any, linear: Linear, tree: Any) -> li
 def _linear_batched(
     axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, linear: Linear, tree: Any
 ) -> tuple[Any, Any]:
-    """It stays a `Linear`, so that the gradient of a `vmap` is the `vmap` of `pull`."""
+    """The rule for `vmap`. It gives another `Linear`, so that the gradient of a `vmap` is the `vmap` of `pull`."""
     if all(dim is None for dim in dims):
         return list(linear(*tree.unflatten(operands)).values()), [None] * len(linear.result_types)
     residual_dims, tangent_dims = tree.unflatten(dims)

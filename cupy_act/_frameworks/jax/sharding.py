@@ -43,6 +43,7 @@ class Split:
         return {name: self.sharding(name) for name in self._results}
 
     def call_on_shards(self, arrays: Arrays) -> Arrays:
+        """The call on one device's shards. A result that is a sum over a split label is added up across devices."""
         sums = {
             name: tuple(axis for label, over in self._over.items() if label not in self._labels[name] for axis in over)
             for name in self._results
@@ -58,6 +59,7 @@ def with_unrounded(family: Family, sums: Mapping[str, tuple[Any, ...]]) -> Famil
 
 
 def summed(part: Any, over: tuple[Any, ...], dtype: Any) -> Any:
+    """The sum of `part` over these mesh axes, rounded to `dtype`. Without any, `part` as it is."""
     return jax.lax.psum(part, over).astype(dtype) if over else part
 
 
@@ -68,16 +70,18 @@ def explicit_mesh(arrays: Arrays) -> Any:
 
 
 def mesh_of(arrays: Arrays) -> Any:
+    """The mesh that is set, or else the first that an array has. It may be empty."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays.values())]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
 def typed_split(family: Family, arrays: Arrays, mesh: Any) -> Split:
+    """The split that follows from the shardings in the arrays' types, on an Explicit mesh."""
     return Split(family, arrays, {name: jax.typeof(array).sharding for name, array in arrays.items()}, mesh)
 
 
 def fitted(family: Family, arrays: Arrays) -> Arrays:
-    """The inputs in the shapes that their labels describe, and all varying alike inside `shard_map`."""
+    """The inputs in the shapes that their labels describe. Inside `shard_map`, all vary over the same mesh axes."""
     shapes, mesh = family.axes(specs_of(arrays)).shapes, explicit_mesh(arrays)
     split = None if mesh is None else typed_split(family, arrays, mesh)
     varying = frozenset().union(*map(varying_axes, arrays.values()))
@@ -98,7 +102,7 @@ def in_mesh_order(axes: frozenset[Any]) -> tuple[Any, ...]:
 
 
 def placed(array: Any, shape: Shape, sharding: NamedSharding | None) -> Any:
-    """`sharding` is for an explicit mesh."""
+    """The array with this shape, and with this sharding unless that is None. Only an Explicit mesh has one."""
     if array.shape != shape:
         return jax.lax.reshape(array, shape, out_sharding=sharding)
     if sharding is None or jax.typeof(array).sharding == sharding:

@@ -112,6 +112,7 @@ class Frame(ctypes.Structure):
     )
 
     def check_layout(self) -> None:
+        """Raises if this XLA's structs are not laid out as ours are."""
         _require_size("call frame", self.struct_size, ctypes.sizeof(Frame))
         _require_size("table of functions", _Api.from_address(self.api).struct_size, ctypes.sizeof(_Api))
         for name in ("operands", "results", "attributes"):  # they lie in the frame, so a longer one moves the next
@@ -147,11 +148,12 @@ class Frame(ctypes.Structure):
         return query.answer
 
     def can_report(self) -> bool:
+        """Whether this XLA's structs reach as far as the function that creates an error."""
         has_api = self.struct_size >= _end_of(Frame.api)
         return has_api and _Api.from_address(self.api).struct_size >= _end_of(_Api.create_error)
 
     def describe_handler(self, traits: int) -> None:
-        """XLA asks this when a handler is registered, and refuses one that leaves the version blank."""
+        """Answers XLA's query at a handler's registration. It refuses a handler that leaves the version blank."""
         query = _Extension.from_address(self.extension)
         if not self.can_report():
             self.check_layout()
@@ -162,6 +164,7 @@ class Frame(ctypes.Structure):
         metadata.traits = traits
 
     def error(self, exception: BaseException) -> int | None:
+        """The address of a new XLA error for the exception. If XLA cannot take one, it is printed."""
         message = type(exception).__name__
         with contextlib.suppress(Exception):
             message += f": {exception}"
@@ -199,6 +202,9 @@ def handler_for(execute: Callable[[Frame], None], traits: int = 0) -> Callable[[
 
 
 def register(target: str, platform: str, execute: Callable[[Frame], None], *, capturable: bool = False) -> None:
-    """`capturable`: `execute` only launches kernels on the frame's stream, so XLA may record and replay it."""
+    """Makes `execute` the handler of a custom call.
+
+    `capturable` promises that it only launches kernels on the frame's stream, so that XLA may record and replay it.
+    """
     _callbacks.append(callback := _Handler(handler_for(execute, _COMMAND_BUFFER_COMPATIBLE if capturable else 0)))
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(callback), platform=platform)

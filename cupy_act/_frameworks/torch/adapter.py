@@ -18,7 +18,7 @@ from ..registry import Arrays
 from . import internals
 from .portable import CpuNamespace
 
-# Where we work on a tensor's memory. AMD's GPUs also go by "cuda".
+# The devices on which we work on a tensor's memory. In a build for AMD, "cuda" means GPUs that our kernels cannot use.
 OWN_DEVICES = ("cpu",) if torch.version.hip else ("cpu", "cuda")
 
 
@@ -45,6 +45,7 @@ class NoMemory(TypeError):
 
 
 def _address_if_empty(tensor: torch.Tensor) -> int:
+    """For a tensor whose address is 0, which only an empty one may have."""
     if tensor.is_meta or tensor.numel():
         raise NoMemory("cupy_act: a tensor has no memory")
     return 0
@@ -104,7 +105,7 @@ class TorchAdapter(Eager):
         return super().upload(values, CPU).to(_device(device), non_blocking=True)
 
     def mark_written(self, arrays: Iterable[torch.Tensor]) -> None:
-        """So that autograd notices if it had saved one."""
+        """Raises their versions, so that autograd notices if it had saved one."""
         increment_version(tuple(arrays))
 
     @contextlib.contextmanager
@@ -113,7 +114,7 @@ class TorchAdapter(Eager):
             yield CpuNamespace(), arrays
 
     def _stream_on_first_use(self, device: int) -> int:
-        """Finds the quickest way to ask, which then takes this method's place."""
+        """Finds the quickest way to get the stream, which then replaces this. Doing so at import would start CUDA."""
         self.stream = internals.stream_reader(device)
         return self.stream(device)
 
@@ -122,7 +123,7 @@ ADAPTER = TorchAdapter()
 
 
 def new_like(x: torch.Tensor, spec: Spec) -> torch.Tensor:
-    """A result on x's device, and of x's kind: fake, if x is."""
+    """An empty result on x's device, and of x's kind: fake, if x is."""
     dtype = ADAPTER.native_dtype(spec.dtype)
     if spec.strides is None:
         return x.new_empty(spec.shape, dtype=dtype)
@@ -130,7 +131,7 @@ def new_like(x: torch.Tensor, spec: Spec) -> torch.Tensor:
 
 
 def laid_out(tensor: torch.Tensor, like: Spec) -> torch.Tensor:
-    """Dense, with its axes in memory in that result's order. Autograd can follow it."""
+    """The tensor, dense and with its axes in memory in the order of `like`. Autograd can follow this."""
     if like.strides is None:
         return tensor.contiguous()
     order = memory_order(like.shape, like.strides)
@@ -138,7 +139,7 @@ def laid_out(tensor: torch.Tensor, like: Spec) -> torch.Tensor:
 
 
 def checked_results(call: str, arrays: Arrays, outs: Arrays) -> dict[str, Spec]:
-    """The checks that need no memory."""
+    """`result_specs`, with a check of the devices: all that can be checked of tensors without memory."""
     family, x = family_of(call), arrays["x"]
     results = result_specs(family, arrays, outs)
     for name, tensor in (*arrays.items(), *((family.out_label(name), out) for name, out in outs.items())):
@@ -156,7 +157,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 
 def lend(tensor: torch.Tensor, what: str) -> torch.Tensor:
-    """For a call whose x belongs to another framework."""
+    """The tensor, ready to be read as memory by a call whose x belongs to another framework."""
     if tensor.requires_grad and torch.is_grad_enabled():
         raise TypeError(f"{what} needs a gradient, which would be dropped because x is no tensor; detach it")
     if not has_memory(tensor):

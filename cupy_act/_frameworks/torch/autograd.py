@@ -16,16 +16,17 @@ from .operators import invoke, out_refusal
 
 
 class Recording(NamedTuple):
-    """What autograd needs to know of a call with these inputs."""
+    """What autograd needs to know of a call with these inputs. It is worked out once, and cached."""
 
     call: str
     inputs: tuple[str, ...]
     results: tuple[str, ...]
     is_gradient: bool
-    stand_ins: tuple[tuple[int, int], ...]  # the position of an input, and of the result that is saved in its place
+    # The positions of an input and of the result that is saved in its place, such as x and its copy in FP8.
+    stand_ins: tuple[tuple[int, int], ...]
     constants: tuple[int, ...]  # the positions of the results without a gradient
-    more_gradients: tuple[str, ...]  # what the backward call takes after "dy"
-    has_adjoint: bool
+    more_gradients: tuple[str, ...]  # the gradients that the backward call takes beside "dy"
+    has_adjoint: bool  # the call is linear in x, which then need not be saved
 
 
 def training_call(call: str, /) -> str:
@@ -73,7 +74,7 @@ def _adjoint_call(call: str, /, inputs: tuple[str, ...], x_rank: int) -> str:
 def save_for_gradients(
     ctx: Any, recording: Recording, run: Runner, inputs: Sequence[Tensor], results: Sequence[Tensor]
 ) -> None:
-    """`run` will make the backward call."""
+    """Keeps on `ctx` what `gradients` needs. `run` will make the backward call."""
     ctx.call, ctx.inputs, ctx.x_dtype, ctx.run = recording.call, recording.inputs, inputs[0].dtype, run
     ctx.differentiable_results = recording.results if recording.is_gradient else None
     ctx.more_gradients, saved = recording.more_gradients, list(inputs)
@@ -89,7 +90,7 @@ def save_for_gradients(
 
 
 def gradients(ctx: Any, needed: Sequence[bool], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """One for each input, from one for each result. Compiled autograd traces this."""
+    """The gradient of each input that is `needed`, from those of the results. Compiled autograd traces this."""
     wrt = tuple([name for name, is_needed in zip(ctx.inputs, needed, strict=True) if is_needed])
     if ctx.differentiable_results is not None:
         return _of_a_backward_call(ctx, wrt, incoming)
@@ -108,7 +109,7 @@ def gradients(ctx: Any, needed: Sequence[bool], incoming: Sequence[Tensor | None
 
 
 def _of_a_backward_call(ctx: Any, wrt: tuple[str, ...], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Second derivatives have no kernel."""
+    """`gradients` of a backward call. Second derivatives have no kernel, so autograd follows the portable code."""
     flowing = {name: t for name, t in zip(ctx.differentiable_results, incoming, strict=True) if t is not None}
     arrays = dict(zip(ctx.inputs, ctx.saved_tensors, strict=True))
     found = dict(zip(wrt, whole.pulled_back(ctx.call, arrays, wrt, flowing), strict=True)) if flowing else {}
@@ -140,7 +141,7 @@ class CupyAct(torch.autograd.Function):
 
 
 class CupyActTransformable(CupyAct):
-    """The slower form that torch.func takes through its public API."""
+    """A slower form that torch.func accepts, for a PyTorch that lacks the private names for an autograd kernel."""
 
     generate_vmap_rule = True
 
@@ -157,7 +158,7 @@ _apply = internals.quick_apply(CupyAct)
 
 
 def needs_gradient(call: str, arrays: Arrays, outs: Arrays) -> bool:
-    """Raises if it does and there are buffers. TorchDynamo traces this."""
+    """Whether autograd must record the call. Raises if so and it has buffers. TorchDynamo traces this."""
     if not torch.is_grad_enabled() or not any([t.requires_grad for t in (*arrays.values(), *outs.values())]):
         return False
     if outs:
@@ -166,7 +167,7 @@ def needs_gradient(call: str, arrays: Arrays, outs: Arrays) -> bool:
 
 
 def has_tangent(call: str, arrays: Arrays, outs: Arrays) -> bool:
-    """Raises if one has and there are buffers. TorchDynamo traces this."""
+    """Whether a tensor has a tangent of forward mode. Raises if so and there are buffers. TorchDynamo traces this."""
     tensors = *arrays.values(), *outs.values()
     if not internals.may_have_tangents() or all([forward_ad.unpack_dual(t).tangent is None for t in tensors]):
         return False
@@ -178,5 +179,6 @@ def has_tangent(call: str, arrays: Arrays, outs: Arrays) -> bool:
 def differentiate(
     call: str, arrays: Arrays, run: Runner, run_backward: Runner, *, for_training: bool = True, apply: Any = _apply
 ) -> Arrays:
+    """Runs the call by `run` inside an autograd function, whose backward runs by `run_backward`."""
     recording = recording_of(call, tuple(arrays), for_training)
     return dict(zip(recording.results, apply(recording, run, run_backward, *arrays.values()), strict=True))

@@ -15,7 +15,7 @@ from .operators import CALL, OUT, as_kernel, invoke, names_of
 
 
 def _run_batch(size: int, mapped: Collection[str], call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """The tensors that `mapped` names have the batch as their first axis, and so has every result."""
+    """Runs the call on `size` examples. The tensors that `mapped` names, and all results, have the batch first."""
     family = family_of(call)
     for name in outs:
         if OUT + name not in mapped:
@@ -46,7 +46,7 @@ def _run_batch(size: int, mapped: Collection[str], call: str, arrays: Arrays, ou
 
 
 def _stack(examples: list[torch.Tensor]) -> torch.Tensor:
-    """Each keeps the order of its axes in memory."""
+    """`torch.stack`, but each example keeps the order of its axes in memory."""
     order = memory_order(tuple(examples[0].shape), examples[0].stride())
     stacked = torch.stack([example.permute(order) for example in examples])
     return stacked.permute([0, *(1 + order.index(axis) for axis in range(len(order)))])
@@ -71,6 +71,7 @@ def vmap_rule(operator: Any) -> Callable[..., Any]:
 
 
 def old_vmap(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """The rule for the older vmap: see `internals.OldVmap`."""
     is_batched, remove_axis, add_axis = OLD_VMAP
     mapped = [name for name, tensor in arrays.items() if is_batched(tensor)]
     arrays = arrays | {name: remove_axis(arrays[name], 1, 1, 0) for name in mapped}

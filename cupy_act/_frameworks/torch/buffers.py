@@ -16,7 +16,7 @@ from ..registry import Arrays
 from . import internals
 from .adapter import has_memory
 
-_GAP_BETWEEN_STORAGES = 1 << 56
+_GAP_BETWEEN_STORAGES = 1 << 56  # traced tensors have no addresses, so `refuse_overlaps` makes some up
 # Before this release, Inductor counts an input's offset twice when it clones the input to keep its old values.
 _CLONE_KEEPS_OFFSET = torch.__version__ >= "2.13"
 _is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined,unused-ignore]
@@ -25,7 +25,8 @@ _is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-
 def need_copies(outs: Sequence[Tensor]) -> bool:
     """Whether what traces the call would drop or refuse a write, or might. TorchDynamo traces this."""
     if is_dynamo():
-        has_twins = any([a is b for i, a in enumerate(outs) for b in outs[:i]])  # a write refuses them
+        # One tensor given twice is an error, which `write<N>` reports and copies would hide.
+        has_twins = any([a is b for i, a in enumerate(outs) for b in outs[:i]])
         return not (internals.SEES_FUNCTIONALIZATION or has_twins)
     if _is_jit_tracing():
         return True  # it sees no write to a tensor in a list
@@ -35,11 +36,11 @@ def need_copies(outs: Sequence[Tensor]) -> bool:
 
 
 def compiler_finds(out: Tensor) -> bool:
-    """Whether the compiler hands the operator the right memory.
+    """Whether compiled code will hand the operator this buffer's own memory.
 
-    It rebuilds a view from its base by the offset in the storage. That goes wrong if the base has an offset too, now
-    or when the graph is run again. Only all of a base, and a plain slice of one that starts its storage, are rebuilt
-    relative to the base.
+    The compiler rebuilds a view from its base, by the view's offset in the storage. That goes wrong if the base has an
+    offset too, now or when the graph is run again. Only two kinds of view are rebuilt relative to their base: all of
+    it, and a plain slice of a base that starts its storage.
     """
     from torch.fx.experimental.symbolic_shapes import statically_known_true as known
     from torch.fx.experimental.symbolic_shapes import sym_eq
@@ -66,7 +67,7 @@ def compiler_finds(out: Tensor) -> bool:
 
 
 def as_view_of_its_base(out: Tensor) -> tuple[Any, ...] | None:
-    """A base that the compiler does find again, and the size, strides and offset from there that give `out`."""
+    """A base that the compiler finds, and the size, strides and offset in it that give `out`; or None."""
     base = internals.base_in_graph(out)
     if base is None or base.dtype != out.dtype or out.is_neg() or not compiler_finds(base):
         return None
@@ -85,7 +86,10 @@ def _storage(tensor: Tensor) -> Hashable:
 
 
 def refuse_overlaps(call: str, outs: Arrays) -> None:
-    """The eager call's check, which copies would pass. Sizes that may change are taken from the traced example."""
+    """Raises if buffers overlap, as an eager call does. Filling them by copies would not notice.
+
+    Symbolic sizes are taken from the example that is being traced.
+    """
     storages: dict[Hashable, int] = {}
     views, addresses = [], []
     for name, out in outs.items():
@@ -95,4 +99,4 @@ def refuse_overlaps(call: str, outs: Arrays) -> None:
             views.append(View(name, tuple(shape), name_of(out.dtype), tuple(strides)))
             start = storages.setdefault(_storage(out), len(storages) * _GAP_BETWEEN_STORAGES)
             addresses.append(start + out.itemsize * numbers[0])
-    Overlaps(family_of(call), views, 0).spoiled_inputs(addresses)
+    Overlaps(family_of(call), views, 0).spoiled_inputs(addresses)  # with no inputs, this can only raise

@@ -1,4 +1,8 @@
-"""The one door to PyTorch's private names. Each is probed, and the library works without it, if more slowly."""
+"""The one door to PyTorch's private names. Each is probed, and the library works without it, if more slowly.
+
+Where a missing name leaves a question open, `is_watched` and the functions with "may" in their names say True. The
+other `is_` and `has_` functions say False.
+"""
 
 import contextlib
 import functools
@@ -68,16 +72,17 @@ is_watched._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
 def may_have_tangents() -> bool:
+    """Whether forward mode is on. True if that cannot be told."""
     return not _has_forward_level or forward_ad._current_level >= 0
 
 
 def is_in_forward_mode() -> bool:
-    """False if that cannot be told."""
+    """Whether forward mode is on. False if that cannot be told."""
     return _has_forward_level and forward_ad._current_level >= 0
 
 
 def is_in_torch_func() -> bool:
-    """False if that cannot be told."""
+    """Whether a transform of torch.func is running. False if that cannot be told."""
     return _in_torch_func is not None and _in_torch_func()
 
 
@@ -107,12 +112,16 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    """A context in which operators skip their autograd kernels."""
     return _below_autograd()
 
 
 @contextlib.contextmanager
 def in_autograd_kernel() -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
-    """Lets a function be applied at one level of torch.func. Gives the context in which its forward redispatches."""
+    """Lets an operator's autograd kernel apply an autograd function, at the current level of torch.func alone.
+
+    Gives the context in which that function's forward calls the operator again.
+    """
     is_nested, had_grad = _in_torch_func(), torch.is_grad_enabled()
 
     @contextlib.contextmanager
@@ -125,7 +134,7 @@ def in_autograd_kernel() -> Iterator[Callable[[], contextlib.AbstractContextMana
         yield redispatching
 
 
-# How a graph without writes is made of one with them. Without these, every traced buffer is filled by a copy.
+# Functionalization, which rewrites a graph's writes as new tensors. Without these, a traced `out=` is filled by a copy.
 
 FUNCTIONAL_MODE = _find("torch._subclasses.functional_tensor:FunctionalTensorMode")
 _is_base = _find("torch._subclasses.functional_tensor:FunctionalTensor.is_base_tensor")
@@ -151,7 +160,7 @@ _has_examples = _find("torch.fx.experimental.sym_node:SymNode.hint") is not None
 
 
 def example_of(size: torch.SymInt) -> int | None:
-    """Its value in the call that is being traced, without tying the graph to it. None if it depends on data."""
+    """A symbolic size's value in the call that is being traced, with no guard on it. None if it depends on data."""
     return size.node.hint if _has_examples else None
 
 
@@ -179,7 +188,8 @@ def has_memory_to_itself(tensor: Tensor) -> bool:
         return False
     if _storage_references(tensor) > _storage_references(torch.empty(0, device="cpu")):  # Python code holds the storage
         return False
-    storage = tensor.untyped_storage()  # its second user. One that NumPy or DLPack has lent cannot be resized
+    # The two users are the tensor and this object. Memory that is borrowed from NumPy or DLPack cannot be resized.
+    storage = tensor.untyped_storage()
     return _storage_users(storage._cdata) == 2 and storage.resizable()
 
 
@@ -189,12 +199,12 @@ _will_run = _find("torch._C:_will_engine_execute_node")
 
 
 def asked_for(ctx: Any, needed: Sequence[bool]) -> list[bool]:
-    """In a backward: those of the inputs that have a gradient, whose gradient this run of autograd uses."""
+    """In a backward: for each input, whether it needs a gradient and this run of autograd will use it."""
 
     def is_used(node: Any) -> bool:
         try:
             return not _will_run or _will_run(node)
-        except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
+        except RuntimeError:  # which it raises for a leaf whose gradient `autograd.grad` wants
             return True
 
     nodes = (node for node, _ in ctx.next_functions if node is not None)
@@ -208,11 +218,12 @@ _has_hook_tables = _find("torch.nn:Module", lambda module: [getattr(module(), na
 
 
 def may_have_hooks(module: torch.nn.Module) -> bool:
+    """Whether the module has hooks of its own. True if that cannot be told. TorchDynamo traces this."""
     return not _has_hook_tables or any([len(getattr(module, name)) for name in _HOOKS])
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """False if that cannot be told."""
+    """`may_have_hooks`, but False if that cannot be told: for a caller that would raise."""
     return _has_hook_tables and may_have_hooks(module)
 
 
@@ -223,7 +234,7 @@ _saving_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lam
 
 
 def call_may_run_hooks(module: torch.nn.Module) -> bool:
-    """Its own hooks, or those of all modules. Spelled out, because a patched module asks at every call."""
+    """`may_have_hooks`, counting the global hooks too. It is spelled out: a patched module asks at every call."""
     if not _has_hook_tables or _global_hooks is None or _global_hooks():
         return True
     return bool(
@@ -232,7 +243,7 @@ def call_may_run_hooks(module: torch.nn.Module) -> bool:
 
 
 def may_hook_saved_tensors() -> bool:
-    """Whether checkpointing or offloading takes what autograd saves."""
+    """Whether checkpointing or offloading takes what autograd saves. True if that cannot be told."""
     return _saving_hooks is None or _saving_hooks(True) is not None
 
 
@@ -242,12 +253,12 @@ _untracked_view = _find("torch:ops.aten._unsafe_view.default")
 
 
 def reshaped(fresh: Tensor, shape: Sequence[int]) -> Tensor:
-    """A tensor that nothing else holds, in another shape. Like `matmul`'s result, it is no view to autograd."""
+    """`view` for a tensor that nothing else holds. As with `matmul`'s result, autograd does not see it as a view."""
     return fresh.view(shape).clone() if _untracked_view is None else _untracked_view(fresh, shape)
 
 
 class OldVmap(NamedTuple):
-    """What `is_grads_batched` and `jacobian(vectorize=True)` still use. Without it, torch refuses them."""
+    """The older vmap, which `is_grads_batched` and `jacobian(vectorize=True)` still use. Without it, they raise."""
 
     is_batched: Callable[[Tensor], bool]
     remove_axis: Callable[[Tensor, int, int, int], Tensor]
@@ -275,7 +286,7 @@ def _public_stream(device: int) -> int:
 
 
 def _gives(expected: object, trial: Callable[[], object]) -> bool:
-    """The probe of a name that cannot be tried at import, because that would start CUDA."""
+    """Whether `trial` works and gives this. It probes a name that `_find` cannot try, since that would start CUDA."""
     try:
         return trial() == expected
     except (TypeError, RuntimeError):
@@ -289,6 +300,8 @@ def stream_reader(device: int) -> Callable[[int], int]:
 
 @functools.cache
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """The quickest function that allocates on this device, from a shape, strides and a dtype."""
+
     def public(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 

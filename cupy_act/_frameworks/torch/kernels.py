@@ -45,13 +45,14 @@ def _fake(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def _with_negation_resolved(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """The dispatcher does this itself, but not for a list of tensors that are written."""
+    """For views that are negated lazily. The dispatcher resolves those, but not in a list of written tensors."""
     inputs, buffers = ({name: tensor.resolve_neg() for name, tensor in some.items()} for some in (arrays, outs))
     results = invoke(call, inputs, buffers)
     return results | {name: out.copy_(buffers[name]) if out.is_neg() else out for name, out in outs.items()}
 
 
 def _through_autograd(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """The operators' autograd kernel."""
     # Under vmap, and in a graph that was traced without gradients, only this kernel learns that one is needed.
     for_training = autograd.needs_gradient(call, arrays, outs)
     if autograd.has_tangent(call, arrays, outs):
@@ -70,7 +71,7 @@ def _through_autograd(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def _with_tangents(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """They may belong to an outer transform, and cannot all be seen from here."""
+    """The kernel of `dual`. It does not wait to see a tangent, since an outer transform's are hidden from here."""
     has_derivatives = isinstance(family_of(call), Differentiable) and arrays["x"].itemsize > 1  # FP8 has none
     if has_derivatives or any(forward_ad.unpack_dual(t, level=0).tangent is not None for t in arrays.values()):
         return whole.differentiable(call, arrays)
@@ -78,7 +79,7 @@ def _with_tangents(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def _refusing_derivatives(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """Where no autograd kernel of ours has looked first, a derivative that arrives here would be dropped."""
+    """`run`, for a PyTorch where we have no autograd kernel. Raises for a derivative that would be dropped."""
     if outs:
         autograd.needs_gradient(call, arrays, outs)
     if autograd.has_tangent(call, arrays, outs):
@@ -103,12 +104,15 @@ def _register_public_autograd() -> None:
 
 
 def _when_functionalized(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-    """Only here, on the way to a compiler or a decomposed program, is it known what a buffer is a view of."""
+    """Lets a write through if the compiler will find its buffers, and otherwise fills them in another way.
+
+    Only here, on the way to a compiler or a decomposed program, is it known what a buffer is a view of.
+    """
     if all(map(compiler_finds, arguments[3])):
         return mode.__torch_dispatch__(operator, types, arguments, keywords)
     call, names, tensors, (*others, last) = arguments
     with mode:
-        # A pool is too large to copy.
+        # A pool of histories is too large to copy, so `update` takes its base and makes the view itself.
         if family_of(call).updates() and all(map(compiler_finds, others)) and (view := as_view_of_its_base(last)):
             result = UPDATE(call, names, tensors, [*others, view[0]], *view[1:])
             return None if operator is WRITES[0] else result
@@ -126,7 +130,10 @@ def _decline(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def _shortcut(operator: Any, dispatch: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled graph calls the operator with plain tensors, and the dispatcher would take longer than the launch."""
+    """Wraps `dispatch`, so that plain tensors bypass the dispatcher, which takes longer than the launch.
+
+    This is the warm path of a compiled graph.
+    """
     kernel = as_kernel(operator, lambda call, arrays, outs: routes.run(call, arrays, outs, _decline, _decline))
 
     def shortcut(*arguments: Any, **keywords: Any) -> Any:

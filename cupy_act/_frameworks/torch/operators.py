@@ -63,6 +63,7 @@ class Names(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def names_of(call: str, names: str) -> Names:
+    """Parses an operator's `names`."""
     inputs = tuple(name for name in names.split(",") if not name.startswith(OUT))
     outs = tuple(name.removeprefix(OUT) for name in names.split(",")[len(inputs) :])
     results = family_of(call).result_names(inputs)
@@ -90,7 +91,7 @@ def invoke(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def invoke_dual(call: str, arrays: Arrays) -> Arrays:
-    """TorchDynamo traces this."""
+    """`invoke` by the operator `dual`. TorchDynamo traces this."""
     names, _, *new = constant(_packing, call, {"inputs": tuple(arrays), "outs": ()})
     return dict(zip(new, DUAL(call, names, list(arrays.values())), strict=True))
 
@@ -100,7 +101,7 @@ def _result_names(call: str, /, names: str) -> tuple[str, ...]:
 
 
 def invoke_and_copy(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """`invoke` by the operator that writes nothing. TorchDynamo traces this."""
+    """`invoke` by `call`, which writes nothing, and then a copy into each buffer. TorchDynamo traces this."""
     names = constant(_packing, call, {"inputs": tuple(arrays), "outs": tuple(outs)})[0]
     values = CALL(call, names, [*arrays.values(), *outs.values()])
     results = dict(zip(constant(_result_names, call, {"names": names}), values, strict=True))
@@ -112,12 +113,13 @@ def invoke_and_copy(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def update_kernel(call: str, names: str, tensors: Sequence[Tensor], outs: Sequence[Tensor], *view: Any) -> Any:
+    """Makes the last buffer from its base, and calls `write1`."""
     (*others, base), (size, stride, offset) = outs, view
     return WRITES[1](call, names, tensors, [*others, base.as_strided(size, stride, base.storage_offset() + offset)])
 
 
 def as_kernel(operator: Any, run: Runner) -> Callable[..., Any]:
-    """`run`, with the operator's arguments and results: the inverse of `invoke`."""
+    """Wraps `run` so that it takes the operator's arguments and gives its results: the inverse of `invoke`."""
     count = next((count for count, write in WRITES.items() if write is operator), 0)
 
     def call_kernel(call: str, names: str, tensors: Sequence[Tensor]) -> list[Tensor]:

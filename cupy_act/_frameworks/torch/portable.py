@@ -56,11 +56,11 @@ class TorchNamespace(Namespace):
         return vector.cummax(0).values
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        # Each adds in a fixed order only on these devices.
+        # For the same bits in every run: `index_put` adds in a fixed order on CUDA, and `index_add` on the CPU.
         return table.index_put((index,), rows, accumulate=True) if table.is_cuda else table.index_add(0, index, rows)
 
     def put_rows(self, table: Tensor, index: Tensor, rows: Tensor, wanted: Tensor) -> Tensor:
-        """No write can be dropped, so an unwanted one repeats a wanted one, or else stores what is there already."""
+        """PyTorch cannot skip a write. So an unwanted row repeats a wanted one, or else stores what is there."""
         source = torch.where(wanted, self.count(0, len(index)), wanted.int().argmax())
         index, is_wanted = index[source], wanted[source].reshape(-1, *[1] * (rows.ndim - 1))
         return table.index_put_((index,), torch.where(is_wanted, rows[source], table[index]))
@@ -70,17 +70,21 @@ class TorchNamespace(Namespace):
 
 
 def _as_numbers(compare: Callable[..., Tensor], a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """A comparison that gives 1 or 0 in a's dtype."""
     return compare(a, b, out=a.new_empty(0) if out is None else out)
 
 
 def _keep(condition: Tensor, values: Tensor, out: Tensor | None = None) -> Tensor:
-    """ReLU's backward is a `where` that is vectorised."""
+    """where(condition, values, 0), by ReLU's backward, which is vectorised as `torch.where` is not."""
     keep = torch.ops.aten.threshold_backward
     return keep.default(values, condition, 0) if out is None else keep.grad_input(values, condition, 0, grad_input=out)
 
 
 def _sigmoid(values: Tensor, out: Tensor | None = None) -> Tensor:
-    """On whole vectors only. PyTorch rounds the rest otherwise, so a value's result would depend on its place."""
+    """`torch.sigmoid`, padded to whole vectors for each thread.
+
+    PyTorch rounds the elements that are left over differently, so a value's result would depend on its position.
+    """
     count = values.numel()
     size = round_up(count, _WIDEST_VECTORS * min(torch.get_num_threads(), ceil_div(count, _LEAST_PER_THREAD) or 1))
     if size == count and values.is_contiguous() and (out is None or out.is_contiguous()):

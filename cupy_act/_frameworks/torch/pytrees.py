@@ -1,4 +1,4 @@
-"""`Grads` and `Quantized` as pytrees, so that vmap, export and the hooks of DDP and FSDP see their tensors."""
+"""The containers of results as pytrees, so that vmap, export and the hooks of DDP and FSDP see their tensors."""
 
 import dataclasses
 import json
@@ -24,7 +24,10 @@ def _load(text: str) -> Context:
 
 
 def _is_present(field: Any) -> bool:
-    """To torch, None is a leaf, and vmap refuses it. An empty dict would not match the trees in stored programs."""
+    """Whether a field belongs in the tree.
+
+    To torch, None is a leaf, and vmap refuses it. An empty dict would not match the trees in stored programs.
+    """
     return field is not None and not (isinstance(field, dict) and not field)
 
 

@@ -28,12 +28,13 @@ direct = ADAPTER.execute
 
 
 def _recorded(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """The direct route inside an autograd function."""
     if outs:
         raise ValueError(out_refusal(call, tuple(outs)))
     x = arrays["x"]
     for name in family_of(call).counts:
         if name in arrays and not x.is_cpu and ADAPTER.has_host_values(arrays[name]) and has_memory(x):
-            return run_mixed(ADAPTER, run, call, arrays, outs)  # so that the upload is saved, and not their tensor
+            return run_mixed(ADAPTER, run, call, arrays, outs)  # uploads the counts first, so that autograd saves those
     return differentiate(call, arrays, direct, run)
 
 
@@ -43,15 +44,21 @@ def _are_elsewhere(tensors: list[torch.Tensor]) -> bool:
 
 
 def _elsewhere(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """Not through an operator: inside one, a device that builds a graph, such as a TPU, can make no views."""
+    """The portable code, on a device without our kernels.
+
+    It does not go through an operator: inside one, a device that builds a graph, such as a TPU, can make no views.
+    """
     if needs_gradient(call, arrays, outs):
         return differentiate(call, arrays, on_another_device, run)
     return on_another_device(call, arrays, outs)
 
 
 def _indirect(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """Turns whatever is no tensor into one, and then chooses again. Tensors alone are traced."""
-    if is_dynamo():  # it has given up on the op, and must not trace what is left piece by piece
+    """For a call that cannot launch as it is. If all its arrays are tensors, it is traced or runs elsewhere.
+
+    Otherwise this turns the other arrays into tensors, and lets `run` choose again.
+    """
+    if is_dynamo():  # Dynamo gets here only after a graph break, and must not trace the rest function by function
         from ..dynamo import outside_the_graph
 
         return outside_the_graph(run, call, arrays, outs)
@@ -71,7 +78,11 @@ def _indirect(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
 
 
 def run(call: str, arrays: Arrays, outs: Arrays, recorded: Runner = _recorded, indirect: Runner = _indirect) -> Arrays:
-    """A plain tensor is just the memory at its address. An operator has its own way for any other."""
+    """Launches at once if nothing is tracing and every array is a plain tensor: just the memory at its address.
+
+    If one needs a gradient the route is `recorded`, and in every other case `indirect`. The operators replace those
+    two, to hand such a call back to the dispatcher.
+    """
     if is_watched():
         return indirect(call, arrays, outs)
     route: Runner = direct

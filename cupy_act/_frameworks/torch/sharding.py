@@ -20,7 +20,10 @@ def _is_shard(placement: Any) -> bool:
 
 
 def _cut(mesh_axis: int, tensors: dict[str, DTensor], axes: Axes) -> Cut:
-    """The first array that is split along a label that may be split decides, so x does if it can."""
+    """How one axis of the mesh splits the call.
+
+    The first array that is sharded along a label that may be split decides, so x does if it can.
+    """
     for name, tensor in tensors.items():
         placement: Any = tensor.placements[mesh_axis]
         label = axes.labels[name][placement.dim] if _is_shard(placement) else None
@@ -30,6 +33,7 @@ def _cut(mesh_axis: int, tensors: dict[str, DTensor], axes: Axes) -> Cut:
 
 
 def _placements(cuts: list[Cut], labels: Labels, if_lacking: Placement) -> list[Placement]:
+    """The placements of an array with these labels. It gets `if_lacking` where a label that it lacks is split."""
     placements: list[Placement] = []
     for cut in cuts:
         if cut is None or cut[0] not in labels:
@@ -52,12 +56,15 @@ def _on_mesh(what: str, tensor: torch.Tensor, mesh: Any, *, may_be_plain: bool) 
         return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
     if tensor.device_mesh != mesh:
         raise ValueError(f"{what} must be on x's mesh, {mesh}, got {tensor.device_mesh}")
-    # Where autograd has seen the call already and saw these too, torch 2.11 would ask DTensor for a `detach_` it lacks.
+    # Below autograd, torch 2.11 would call `detach_` on a tensor that needs a gradient, which DTensor does not support.
     return tensor if torch.is_grad_enabled() else cast(DTensor, tensor.detach())
 
 
 def on_shards(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
-    """Autograd can follow this, if it can follow `run`."""
+    """Redistributes the DTensors, calls `run` on this rank's shards, and makes DTensors of the results.
+
+    Autograd can follow this, if it can follow `run`.
+    """
     family = family_of(call)
     results, axes = result_specs(family, arrays, outs), family.axes(specs_of(arrays))
     mesh = next(t.device_mesh for t in (*arrays.values(), *outs.values()) if isinstance(t, DTensor))
@@ -80,7 +87,8 @@ def on_shards(run: Runner, call: str, arrays: Arrays, outs: Arrays) -> Arrays:
         if name not in summed
     }
     local_outs = {name: shards.pop(name) for name in outs if name not in summed}
-    # These are written where they lie. The compiler would not know what a detached shard views, and would copy it.
+    # A buffer that is placed rightly already is written in place. Its shard comes from the caller's own DTensor:
+    # the compiler would not know what a detached one is a view of, and would copy it.
     own = {n for n in local_outs if outs[n].shape == tensors[n].shape and list(outs[n].placements) == whole[n]}
     local_outs |= {name: outs[name].to_local() for name in own}
     values = run(family.replace(unrounded=summed).text, shards, local_outs)

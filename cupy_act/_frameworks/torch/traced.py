@@ -22,11 +22,13 @@ from .operators import SNAPSHOT, invoke, invoke_dual
 
 
 def _slot(call: str, /, name: str) -> str:
+    """What the input with this name takes: "counts", "integers" or "floats"."""
     family = family_of(call)
     return "counts" if name in family.counts else "integers" if name in family.integer_inputs else "floats"
 
 
 def _tensor_refusal(call: str, /, name: str, is_out: bool = False) -> str:
+    """The message for an argument that cannot be used under a tracer."""
     family = family_of(call)
     return f"{family.name}: {family.out_label(name) if is_out else name} must be a dense tensor here"
 
@@ -42,11 +44,11 @@ def _holds_gradient(value: Any) -> bool:
 
 
 def _from_python(call: str, name: str, value: Any, slot: str) -> Tensor:
-    """A number or a list, whose items may be symbolic."""
+    """A number or a list as a tensor on the CPU. Its items may be symbolic."""
     refusal = constant(_tensor_refusal, call, {"name": name})
     if _holds_gradient(value):  # as_tensor would drop it
         raise TypeError(refusal + ", not a list of tensors that need a gradient; use torch.stack")
-    convert = torch.tensor if slot == "counts" else torch.as_tensor  # which guards on every value
+    convert = torch.tensor if slot == "counts" else torch.as_tensor  # `as_tensor` would guard on every count
     try:
         tensor = convert(value, dtype=torch.float64 if slot == "floats" else None, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -71,7 +73,11 @@ def _from_numpy(call: str, name: str, value: Any) -> Tensor:
 
 
 def as_tensor(call: str, name: str, value: Any, x: Any) -> Tensor:
-    """A list, a number or a NumPy array gets the dtype that it has in an eager call. Counts stay on the host."""
+    """An input as a dense tensor.
+
+    A list, a number or a NumPy array gets the dtype that it has in an eager call, and goes to x's device. Counts stay
+    on the host.
+    """
     if not isinstance(value, Tensor):
         if name == "x" or value is None or isinstance(value, str):
             raise TypeError(constant(_tensor_refusal, call, {"name": name}))
@@ -88,7 +94,7 @@ def as_tensor(call: str, name: str, value: Any, x: Any) -> Tensor:
 
 
 def _may_be_transformed(arrays: Arrays) -> bool:
-    """By torch.func or forward mode, as far as the public API tells."""
+    """Whether torch.func or forward mode may be at work on these tensors, as far as the public API tells."""
     if internals.is_in_functionalize():  # which takes no autograd function
         return False
     return not all(has_memory(t) and forward_ad.unpack_dual(t).tangent is None for t in arrays.values())

@@ -17,7 +17,7 @@ from .portable import TorchNamespace
 
 
 def results_of(call: str, arrays: Arrays, outs: Arrays, style: str = "whole") -> Arrays:
-    """Nothing is written but a pool, and the results may be views of each other."""
+    """The portable code, as one block. It writes to no buffer but a pool, and results may be views of each other."""
     family, x = family_of(call), arrays["x"]
     results, inputs = checked_results(call, arrays, outs), specs_of(arrays)
     on_device = {name: tensor.to(x.device) if name in family.counts else tensor for name, tensor in arrays.items()}
@@ -35,6 +35,7 @@ def _check_counts_on_host(call: str, arrays: Arrays) -> None:
 
 
 def on_another_device(call: str, arrays: Arrays, outs: Arrays) -> Arrays:
+    """A whole call, with its checks and its buffers, on a device without our kernels."""
     specs = checked_results(call, arrays, outs)
     _check_counts_on_host(call, arrays)
     refuse_overlaps(call, outs)
@@ -64,7 +65,7 @@ def differentiable(call: str, arrays: Arrays) -> Arrays:
 
 
 def pulled_back(call: str, arrays: Arrays, wrt: Sequence[str], incoming: Arrays) -> Sequence[Tensor | None]:
-    """The gradients of the inputs in `wrt`, from those of some results."""
+    """The gradients of the inputs in `wrt`, from the `incoming` ones of some results, by the portable code."""
 
     def function(*inputs: Tensor) -> list[Tensor]:
         results = differentiable(call, arrays | dict(zip(wrt, inputs, strict=True)))
