@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 from cupy_act import FP8
-from cupy_act.nn import MLP, Activation, GroupedMLP, MoE
+from cupy_act.nn import MLP, Activation, GroupedMLP, MoE, mlp
 from examples.expert_parallel import ExpertParallel
 from tests.nn import plain
 from tests.support.processes import run_ranks
@@ -160,6 +160,14 @@ def check_fsdp_in_fp8(mesh):
     assert_gradients(model.layer, dict(alone.layer.named_parameters()))
 
 
+def check_dtensors_in_fp8(mesh):
+    layer = MLP(16, 16)
+    plain_tensors = {"x": torch.randn(4, 16), **{name: child.weight.detach() for name, child in layer.named_children()}}
+    for name, tensor in plain_tensors.items():
+        with pytest.raises(TypeError, match=f"^mlp: with fp8, {name} must not be a DTensor"):
+            mlp(**plain_tensors | {name: distribute_tensor(tensor, mesh, [Replicate()])}, fp8=FP8(block="row"))
+
+
 CHECKS = {
     "exchange": check_exchange,
     "exchange, with biases and recompute": partial(check_exchange, bias=True, packed=False, recompute=True),
@@ -177,6 +185,7 @@ CHECKS = {
     },
     "FSDP2 on each projection": partial(check_fsdp, kind=MLP, recompute=True, children=True),
     "FSDP2 in FP8": check_fsdp_in_fp8,
+    "DTensors in FP8": check_dtensors_in_fp8,
 }
 
 

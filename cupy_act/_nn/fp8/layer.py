@@ -56,6 +56,9 @@ def fp8_mlp(layer: str, x: Tensor, op: Op, parameters: Tensors, weights: Tensors
     down = weights["down_proj"]
     fp8 = checked_format(layer, fp8, op, down.shape[0], down.shape[1])
     tensors = {"x": x, **weights, **{PARAMETER + name: tensor for name, tensor in parameters.items()}}
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "placements"):
+            raise TypeError(f"{layer}: with fp8, {name} must not be a DTensor; fully_shard the layer, or drop fp8")
     if x.dtype == torch.float64:
         raise TypeError(f"{layer}: with fp8, x must be float16, bfloat16 or float32, got {x.dtype}")
     if x.layout != torch.strided:
@@ -64,7 +67,7 @@ def fp8_mlp(layer: str, x: Tensor, op: Op, parameters: Tensors, weights: Tensors
         raise TypeError(f"{layer}: with fp8 there is no forward mode and no torch.func transform; use autograd")
     if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
         raise RuntimeError(f"{layer}: with fp8, torch.jit.trace is not supported; use torch.export")
-    trained = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    trained = [name for name, tensor in tensors.items() if tensor.requires_grad] if torch.is_grad_enabled() else []
     fields = {"op_text": op._text, "block": fp8.block, "pow2": fp8.pow2, "amax_floor": fp8.amax_floor}
     fields |= {"dtype": working_dtype(x), "names": tuple(tensors), "trained": tuple(trained), "recompute": recompute}
     text = constant(_text, layer, {**fields, "joins": _can_join(op, weights, fp8)})
