@@ -68,14 +68,14 @@ def _backward(op: _Op, dy: _Any, x: _Any, quantizer: _Format, **options: _Any) -
     return op.backward(dy, x, format=quantizer, **options).x
 
 
-def _zero_row(x: _Any) -> _Any:
-    """Made on x's device, since a copy from the host could not be captured in a graph."""
-    if hasattr(x, "new_zeros"):
-        return x.new_zeros(x.shape[-1])
-    if _framework_of(x) == "cupy":
-        with x.device:
-            return _np.zeros_like(x, shape=x.shape[-1:])  # which NumPy hands to CuPy
-    return _np.zeros(x.shape[-1], x.dtype)  # to JAX, a constant
+def _zeros(width: int, like: _Any) -> _Any:
+    """A vector with `like`'s dtype, made on its device: a copy from the host could not be captured in a CUDA graph."""
+    if hasattr(like, "new_zeros"):
+        return like.new_zeros(width)
+    if _framework_of(like) == "cupy":
+        with like.device:
+            return _np.zeros_like(like, shape=(width,))  # NumPy hands this call to CuPy
+    return _np.zeros(width, getattr(like, "dtype", float))  # JAX takes a NumPy array as a constant
 
 
 def _bias_backward(op: _Op, dy: _Any, x: _Any, quantizer: _Format) -> tuple[_Any, _Any]:
@@ -84,7 +84,8 @@ def _bias_backward(op: _Op, dy: _Any, x: _Any, quantizer: _Format) -> tuple[_Any
         raise TypeError(f"{op.name}: x must be an array, got {type(x).__name__}")
     if len(x.shape) == 0:
         raise ValueError(f"{op.name}: x must have a last axis for the bias, got shape ()")
-    grads = op.backward(dy, x, bias=_zero_row(x), format=quantizer)
+    like = dy if x.dtype.itemsize == 1 else x  # the gradients of an x that was saved as FP8 have dy's dtype
+    grads = op.backward(dy, x, bias=_zeros(x.shape[-1], like), format=quantizer)
     return grads.bias, grads.x
 
 

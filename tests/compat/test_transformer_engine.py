@@ -1,13 +1,14 @@
 """TransformerEngine's plain functions. The scaled ones are in test_functions.py."""
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import cupy_act as ca
 from cupy_act.compat import transformer_engine as te
-from tests.compat.support import check_autograd, compiled
+from tests.compat.support import check_autograd, compiled, eager
 from tests.support.backends import BACKENDS
 from tests.support.cases import F32, SUBJECTS, inputs
 from tests.support.compare import assert_matches, assert_same_bits
@@ -78,6 +79,20 @@ def test_the_bias_gradient_under_a_compiler(backend, wrap):
     check_bias_gradient("silu", BACKENDS[backend](), wrap)
 
 
+@pytest.mark.parametrize(
+    ("backend", "wrap"), [("numpy", eager), ("jax", jax.jit), ("torch-cpu", eager), ("torch-cpu", compiled)]
+)
+def test_the_bias_gradient_of_an_input_saved_as_e4m3(backend, wrap):
+    backend, arrays = BACKENDS[backend](), inputs(SUBJECT["gelu"], SHAPE)
+    codes = arrays["x"].astype(ml_dtypes.float8_e4m3fn)
+    expected = SUBJECT["gelu"].expected(arrays | {"x": codes.astype(F32), "bias": np.zeros(SHAPE[-1], F32)})
+    given = backend.put_all({"dy": arrays["dy"], "x": codes})
+    dbias, dx = wrap(te.dbias_dgelu)(given["dy"], given["x"])
+    assert dbias.dtype == dx.dtype == given["dy"].dtype
+    assert_matches(backend.get(dbias), expected["bias"])
+    assert_matches(backend.get(dx), expected["x"])
+
+
 def test_the_bias_gradient_of_no_rows_is_zero():
     nothing = torch.ones(0, 8, dtype=torch.bfloat16)
     dbias, dx = te.dbias_drelu(nothing, nothing, None)
@@ -105,3 +120,5 @@ def test_bad_arguments():
         te.dbias_drelu(x[0, 0], x[0, 0])
     with pytest.raises(ValueError, match="relu: dy must have"):
         te.dbias_drelu(x[:, :4], x)
+    with pytest.raises(ValueError, match="relu: dy must have"):
+        te.dbias_drelu(x[:, :4], x.astype(ml_dtypes.float8_e4m3fn))
