@@ -1,4 +1,4 @@
-"""An op as a module. Pickles store its attributes, so add one only with a default on the class."""
+"""An op as a module. Old pickles lack any attribute that is added, so give a new one a default on the class."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ class Activation(torch.nn.Module):
         self.op = op.with_options(**options)
         unset = [name for name in op._parameters if name not in tensors and not hasattr(self, name)]
         self._tensor_names = (*tensors, *unset)
-        for name in unset:  # so that one can be assigned later
+        for name in unset:  # an empty slot, so that a Parameter can be assigned to it later
             self.register_parameter(name, None)
         for name, tensor in tensors.items():
             if hasattr(self, name):
@@ -50,7 +50,7 @@ class Activation(torch.nn.Module):
         return {name: tensor for name in self._tensor_names if (tensor := getattr(self, name)) is not None}
 
     def forward(self, x: Tensor, up: Tensor | None = None, **arrays: Any) -> Tensor:
-        """`arrays` are the op's: `bias`, `row_scale`, `group_sizes` and so on."""
+        """The op of x, and of `up` if that comes apart. `arrays` go to the op: `bias`, `row_scale` and so on."""
         if self._tensor_names:
             arrays = {**self._tensors(), **arrays}
         return self.op(x, up, **arrays)
@@ -60,7 +60,7 @@ class Activation(torch.nn.Module):
 
 
 def op_and_tensors(layer: str, activation: Op | str | Activation) -> tuple[Op, dict[str, Tensor]]:
-    """What a layer fuses in the place of calling its activation."""
+    """An activation's op and the tensors for its parameters. A layer fuses these, and never calls an `Activation`."""
     if not isinstance(activation, Activation):
         return _op(f"{layer}: activation", activation), {}
     if type(activation).forward is not Activation.forward:

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from .._core.arrays import differ
+from .._core.results import PARAMETER
 from .._frameworks import constant
 from .._frameworks.constants import is_dynamo
 from .._frameworks.torch.routes import PLAIN_TYPES
 from .._ops.op import Op
 
+Tensors = dict[str, Tensor]
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PROJECTIONS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
-WEIGHTS = (*_PROJECTIONS, *[f"{name}_bias" for name in _PROJECTIONS])
+_WEIGHTS = (*_PROJECTIONS, *[f"{name}_bias" for name in _PROJECTIONS])
+BIAS_OF = {"x": "bias", "up": "up_bias"}  # the op's names for its two inputs, and for the bias of each
 
 
 def require_floats(layer: str, name: str, value: Any) -> None:
@@ -30,8 +34,8 @@ def require_device(layer: str, name: str, tensor: Tensor, x: Tensor) -> None:
 
 
 def require_shape(layer: str, name: str, tensor: Tensor, *allowed: tuple[Any, ...]) -> None:
-    if not is_dynamo() and type(tensor) in PLAIN_TYPES and tensor.shape in allowed:  # no size is symbolic
-        return
+    if not is_dynamo() and type(tensor) in PLAIN_TYPES and tensor.shape in allowed:
+        return  # a shortcut for tensors whose sizes cannot be symbolic
     if all([differ(tuple(tensor.shape), shape) for shape in allowed]):
         shapes = " or ".join([str(shape) for shape in allowed])
         raise ValueError(f"{layer}: {name} must have shape {shapes}, got {tuple(tensor.shape)}")
@@ -52,7 +56,7 @@ def integers(layer: str, name: str, value: Any) -> Tensor:
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
-    """What autocast makes of a matrix product's operand."""
+    """The dtype in which a matrix product would take it: autocast's where that is on, and otherwise its own."""
     kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None
     if kind and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
@@ -60,7 +64,7 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def local_experts(layer: str, name: str, tensor: Any) -> Tensor:
-    """Of a DTensor, this rank's."""
+    """This rank's shard of a DTensor, which must be split by expert. Any other tensor comes back as it is."""
     if not hasattr(tensor, "placements"):
         return tensor
     if not all([getattr(placement, "dim", None) == 0 for placement in tensor.placements]):
@@ -68,12 +72,21 @@ def local_experts(layer: str, name: str, tensor: Any) -> Tensor:
     return tensor.to_local()
 
 
-def projections(layer: str, /, op_text: str, given: tuple[str, ...]) -> tuple[str, ...]:
-    """The names of the first projections, from those of all the weights."""
-    op = Op(op_text)
+def prefixed(parameters: Tensors) -> Tensors:
+    """An op's parameters under the names that they have in a call, which no other array can have."""
+    return {PARAMETER + name: tensor for name, tensor in parameters.items()}
+
+
+def require_fusable(layer: str, op: Op) -> None:
     if op.with_options(out_dtype=None, padding="zero") != op:
         raise ValueError(f"{layer}: activation must not set out_dtype or padding, got {op!r}")
-    if unknown := [name for name in given if name not in WEIGHTS]:
+
+
+def _first_projections(layer: str, /, op_text: str, given: tuple[str, ...]) -> tuple[str, ...]:
+    """The names of the projections before the activation. Raises unless the `given` weights make a whole layer."""
+    op = Op(op_text)
+    require_fusable(layer, op)
+    if unknown := [name for name in given if name not in _WEIGHTS]:
         raise TypeError(
             f"{layer}: {unknown[0]} is no argument; the weights are {', '.join(_PROJECTIONS)}, and their _bias"
         )
@@ -94,14 +107,14 @@ def checked_weights(
     *,
     has_experts: bool,
     casts: bool = True,
-) -> tuple[tuple[str, ...], dict[str, Tensor]]:
-    """The names of the first projections, and the weights that are not None: this rank's.
+) -> tuple[tuple[str, ...], Tensors]:
+    """Checks x and the weights. Gives the names of the projections before the activation, and the weights but for None.
 
-    With `casts`, they are in the products' dtype.
+    Sharded experts come back as this rank's shard. With `casts`, each matrix is cast as autocast would cast it.
     """
     require_floats(layer, "x", x)
     given = {name: value for name, value in weights.items() if value is not None}
-    first = constant(projections, layer, {"op_text": op._text, "given": tuple(given)})
+    first = constant(_first_projections, layer, {"op_text": op._text, "given": tuple(given)})
     for name, value in given.items():
         require_floats(layer, name, value)
         require_device(layer, name, value, x)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.results import PARAMETER
 from .._frameworks import constant, run
 from .._frameworks.torch import internals
 from .._ops.builtin import swiglu
@@ -18,9 +17,12 @@ from .._ops.routing import Routing, combine, permute, route_call
 from . import decoding
 from .activation import Activation, op_and_tensors
 from .arguments import (
+    BIAS_OF,
+    Tensors,
     checked_weights,
     integers,
     local_experts,
+    prefixed,
     require_device,
     require_floats,
     require_shape,
@@ -29,7 +31,7 @@ from .arguments import (
 from .fp8 import fp8_mlp
 from .groups import sizes_and_ends, with_bias
 from .products import linear
-from .recompute import Tensors, activate_and_project
+from .recompute import activate_and_project
 
 AnyActivation = Op | str | Activation
 
@@ -42,12 +44,12 @@ def mlp(
     fp8: FP8 | None = None,
     **weights: Tensor | None,
 ) -> Tensor:
-    """down_proj(activation(first projection of x)), for x `[..., hidden]`.
+    """A dense MLP, down_proj(activation(first projection of x)), for x `[..., hidden]`.
 
-    weights     `[out, in]`: `gate_up_proj`, or `gate_proj` and `up_proj`, or `up_proj` alone for a unary activation;
-                `down_proj`; and any of them with `_bias`
+    weights     each `[out, in]`. The first projection is `gate_up_proj`, or `gate_proj` and `up_proj`, or `up_proj`
+                alone for a unary activation. The second is `down_proj`. Each may have a bias, as in `up_proj_bias`
     activation  an op, its name, or an `Activation`
-    recompute   keep the activation's input for backward, but not its output
+    recompute   saves memory: backward computes the activation's output again, so that it need not be kept
     fp8         `FP8(block=128)` or `FP8(block="row")`: every product runs in FP8, in backward too
     """
     if fp8 is not None:
@@ -55,26 +57,27 @@ def mlp(
     op, parameters = op_and_tensors("mlp", activation)
     first, given = checked_weights("mlp", x, op, parameters, weights, has_experts=False)
     _require_width("mlp", x, given)
-    inputs = [F.linear(x, given[name], _like(given.get(f"{name}_bias"), given[name])) for name in first]
+    inputs = [F.linear(x, given[name], _cast_like(given.get(f"{name}_bias"), given[name])) for name in first]
     down = given["down_proj"], given.get("down_proj_bias")
-    return dense_tail(op, inputs, parameters, *down, recompute=_flag("mlp", recompute))
+    return dense_tail(op, inputs, parameters, *down, recompute=_checked_recompute("mlp", recompute))
 
 
 def dense_in_fp8(layer: str, x: Tensor, activation: Any, recompute: Any, fp8: Any, weights: dict[str, Any]) -> Tensor:
     op, parameters = op_and_tensors(layer, activation)
     _, given = checked_weights(layer, x, op, parameters, weights, has_experts=False, casts=False)
     _require_width(layer, x, given)
-    return fp8_mlp(layer, x, op, parameters, given, fp8, _flag(layer, recompute))
+    return fp8_mlp(layer, x, op, parameters, given, fp8, _checked_recompute(layer, recompute))
 
 
 def dense_tail(
     op: Op, inputs: Sequence[Tensor], parameters: Tensors, down: Tensor, bias: Tensor | None, *, recompute: bool
 ) -> Tensor:
-    """All that follows the first projections."""
-    tensors = {**dict(zip(("x", "up"), inputs, strict=False)), **_prefixed(parameters), "down": _like(down, inputs[0])}
+    """The activation of `inputs`, which the first projections have made, and then the down projection."""
+    tensors = {**dict(zip(BIAS_OF, inputs, strict=False)), **prefixed(parameters), "down": _cast_like(down, inputs[0])}
     if bias is not None:
-        tensors["down_bias"] = _like(bias, inputs[0])
-    is_cast = working_dtype(inputs[0]) != inputs[0].dtype  # autocast then adds a step before the product
+        tensors["down_bias"] = _cast_like(bias, inputs[0])
+    # Autocast would then cast the activation's output, and the recomputing backward knows of no such step.
+    is_cast = working_dtype(inputs[0]) != inputs[0].dtype
     return activate_and_project(op, tensors, recompute=recompute and not is_cast)
 
 
@@ -87,9 +90,10 @@ def grouped_mlp(
     recompute: bool = False,
     **weights: Tensor | None,
 ) -> Tensor:
-    """probs * `mlp`, with an expert's weights `[experts, out, in]` for each of the rows x `[rows, hidden]`.
+    """One `mlp` for each expert, on rows x `[rows, hidden]` that are sorted by expert, times `probs`, one for each row.
 
     Expert e has the next `group_sizes[e]` rows. Rows past the last expert's are never read, and give 0.
+    Weights are `[experts, out, in]`. Their names, `activation` and `recompute` are as in `mlp`.
     """
     return sorted_experts("grouped_mlp", x, group_sizes, probs, activation, recompute, weights)
 
@@ -103,9 +107,10 @@ def moe(
     recompute: bool = False,
     **weights: Tensor | None,
 ) -> Tensor:
-    """For each token of x `[..., hidden]`, the sum over its choices `[..., K]` of probs * that expert's `mlp`.
+    """A mixture of experts: for each token of x `[..., hidden]`, the sum of probs * `mlp` over the experts it chose.
 
-    Weights are `[experts, out, in]`. An id outside 0 to experts - 1 is dropped. `probs=None` means 1.
+    `expert_ids` and `probs` are `[..., K]`. An id outside 0 to experts - 1 is dropped, and `probs=None` means 1.
+    Weights are `[experts, out, in]`. Their names, `activation` and `recompute` are as in `mlp`.
     """
     return routed_experts("moe", x, expert_ids, probs, activation, recompute, weights)
 
@@ -113,6 +118,7 @@ def moe(
 def sorted_experts(
     layer: str, x: Tensor, group_sizes: Any, probs: Any, activation: Any, recompute: Any, weights: dict[str, Any]
 ) -> Tensor:
+    """`grouped_mlp`, with the name that its errors start with."""
     op, parameters = op_and_tensors(layer, activation)
     first, given = checked_weights(layer, x, op, parameters, weights, has_experts=True)
     experts, hidden, _ = given["down_proj"].shape
@@ -123,11 +129,11 @@ def sorted_experts(
     require_shape(layer, "group_sizes", group_sizes, (experts,))
     if not group_sizes.is_cpu:
         require_device(layer, "group_sizes", group_sizes, x)
-    recompute = _flag(layer, recompute)
+    recompute = _checked_recompute(layer, recompute)
 
     sizes, ends = sizes_and_ends(layer, group_sizes, x)
-    tensors = _first_half(
-        layer, _like(x, given["down_proj"]), first, given, parameters, sizes, ends, scale, zero_dx=True
+    tensors = _project_first(
+        layer, _cast_like(x, given["down_proj"]), first, given, parameters, sizes, ends, scale, zero_dx=True
     )
     bias = given.get("down_proj_bias")
     y = activate_and_project(op, tensors, recompute=recompute, zero_y=bias is None)
@@ -137,7 +143,8 @@ def sorted_experts(
 def routed_experts(
     layer: str, x: Tensor, expert_ids: Any, probs: Any, activation: Any, recompute: Any, weights: dict[str, Any]
 ) -> Tensor:
-    (op, parameters), recompute = op_and_tensors(layer, activation), _flag(layer, recompute)
+    """`moe`, with the name that its errors start with."""
+    (op, parameters), recompute = op_and_tensors(layer, activation), _checked_recompute(layer, recompute)
     key = decoding.key_of(op, x, {"ids": expert_ids, "probs": probs}, weights, parameters)
     if key is not None and (known := decoding.KNOWN.get(key)):
         return known(x, expert_ids, probs, weights, parameters)
@@ -159,8 +166,8 @@ def routed_experts(
     found = run(call, {"x": ids}, {})
     routing, sizes = Routing(found["group_sizes"], found["rows"], found["choices"]), found["group_sizes"]
     scale = None if probs is None else permute(probs.reshape(*ids.shape, 1), routing)
-    rows = permute(_as_rows(_like(x, given["down_proj"])), routing)
-    tensors = _first_half(layer, rows, first, given, parameters, sizes, found["ends"], scale, zero_dx=False)
+    rows = permute(_as_rows(_cast_like(x, given["down_proj"])), routing)
+    tensors = _project_first(layer, rows, first, given, parameters, sizes, found["ends"], scale, zero_dx=False)
     del rows  # where autograd does not keep them, their memory is free for the next product
     y = activate_and_project(op, tensors, recompute=recompute)
     del tensors
@@ -170,11 +177,11 @@ def routed_experts(
         decoding.learn(key, op, first, x, ids, weights)
     if x.dim() == 2:
         return y
-    # On a view, `y += residual` would drop y's hooks, and with them FSDP's gathering of the weights for backward.
+    # Not a view: `y += residual` would drop a view's hooks, such as the one by which FSDP gathers the weights again.
     return internals.reshaped(y, x.shape) if y.requires_grad else y.view(x.shape)
 
 
-def _first_half(
+def _project_first(
     layer: str,
     rows: Tensor,
     first: tuple[str, ...],
@@ -186,26 +193,23 @@ def _first_half(
     *,
     zero_dx: bool,
 ) -> Tensors:
-    """The first projections, among all that `activate_and_project` takes. The activation adds their biases.
+    """Runs the first projections, and gives their results with all else that `activate_and_project` takes.
 
-    It applies the scale too, so that the rows after the second product need not be kept for the scale's gradient.
+    The activation adds their biases. It also applies `scale`, the router's probs: applied after the second product,
+    its gradient would need that product's result kept.
     """
     tensors = {}
-    for name, own, bias in zip(first, ("x", "up"), ("bias", "up_bias"), strict=False):
+    for name, own in zip(first, BIAS_OF, strict=False):
         tensors[own] = linear(rows, given[name], ends, zero_dx=zero_dx)
         if f"{name}_bias" in given:
-            tensors[bias] = given[f"{name}_bias"]
+            tensors[BIAS_OF[own]] = given[f"{name}_bias"]
     if scale is not None:
         tensors["row_scale"] = scale
     local = {name: local_experts(layer, f"activation.{name}", tensor) for name, tensor in parameters.items()}
-    return {**tensors, **_prefixed(local), "group_sizes": sizes, "down": given["down_proj"], "ends": ends}
+    return {**tensors, **prefixed(local), "group_sizes": sizes, "down": given["down_proj"], "ends": ends}
 
 
-def _prefixed(parameters: Tensors) -> Tensors:
-    return {PARAMETER + name: tensor for name, tensor in parameters.items()}
-
-
-def _like(tensor: Any, other: Tensor) -> Any:
+def _cast_like(tensor: Any, other: Tensor) -> Any:
     return tensor if tensor is None or tensor.dtype == other.dtype else tensor.to(other.dtype)
 
 
@@ -213,7 +217,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
 
 
-def _flag(layer: str, recompute: Any) -> bool:
+def _checked_recompute(layer: str, recompute: Any) -> bool:
     return recompute if isinstance(recompute, bool) else flag(f"{layer}: recompute", recompute)
 
 
@@ -229,5 +233,5 @@ def _checked_probs(layer: str, probs: Any, x: Tensor, *shapes: tuple[Any, ...]) 
     require_floats(layer, "probs", probs)
     require_device(layer, "probs", probs, x)
     require_shape(layer, "probs", probs, *shapes)
-    # With a second bias its gradient is a sum of two parts, which must not each be rounded to 16 bits.
+    # With down_proj_bias, the gradient of probs is a sum of two parts, which must not each be rounded to 16 bits.
     return probs.float() if probs.itemsize == 2 and probs.requires_grad and torch.is_grad_enabled() else probs

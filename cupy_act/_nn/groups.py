@@ -1,4 +1,4 @@
-"""The counts of a layer whose rows come sorted, and the second bias, which `combine` adds on its way."""
+"""Two pieces of the experts' layers: where each expert's rows end, and the bias of the down projection."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -47,9 +47,12 @@ def _(info: Any, in_dims: Any, group_sizes: Tensor, *rest: Any) -> Any:
 
 
 def sizes_and_ends(layer: str, group_sizes: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """On x's device. Whatever the counts, the ends rise and stay within the rows."""
-    is_hidden = is_traced(x) or is_traced(group_sizes) or is_watched()
-    return (_groups if is_hidden else _sizes_and_ends)(group_sizes, x.shape[0], x.device, layer)
+    """Each expert's number of rows and the row at which it ends, on x's device.
+
+    Bad counts raise if they are on the CPU. On a GPU they are clamped, so that the ends never fall or pass x's rows.
+    """
+    needs_operator = is_traced(x) or is_traced(group_sizes) or is_watched()
+    return (_groups if needs_operator else _sizes_and_ends)(group_sizes, x.shape[0], x.device, layer)
 
 
 def with_bias(
@@ -60,7 +63,10 @@ def with_bias(
     routing: Routing | None = None,
     ids: Tensor | None = None,
 ) -> Tensor:
-    """y + scale * its expert's bias for each row; combined, if there is a routing, and else with zeros as padding."""
+    """Adds to each row of y its expert's bias, times the row's `scale`.
+
+    With a routing, the same kernel then sums each token's rows. Without one, rows past the last expert's become 0.
+    """
     indices = (None, None, None) if routing is None else (routing.rows, routing.choices, ids)
     return _WITH_BIAS(y, bias, scale, sizes, *indices)
 
@@ -74,7 +80,7 @@ def _run_with_bias(
     choices: Tensor | None,
     ids: Tensor | None,
 ) -> Tensor:
-    if rows is None:  # each row is a token that chose itself
+    if rows is None:  # `combine` adds the bias, so pretend that each row is a token with that one row
         choices = torch.arange(len(y), device=y.device)
         rows, ids = choices[:, None], torch.searchsorted(sizes.cumsum(0), choices[:, None], right=True)
     arrays = {"x": y, "rows": rows, "choices": choices, "bias": bias, "expert_ids": ids}
@@ -87,7 +93,7 @@ def _plain_with_bias(y: Tensor, bias: Tensor, scale: Tensor | None, sizes: Tenso
 
 
 def _gradients_with_bias(arguments: Sequence[Any], dy: Tensor, needed: Sequence[bool]) -> Sequence[Tensor | None]:
-    """Without a routing, dy's padding is passed on as it is: the product before this step does not read it."""
+    """Without a routing, dy's padding rows are not zeroed: the backward of the product before does not read them."""
     _, bias, scale, sizes, rows, choices, _ = arguments
     dy = dy if rows is None else permute(dy, Routing(sizes, rows, choices))
     if not (wrt := tuple([name for name, at in (("bias", 1), ("row_scale", 2)) if needed[at]])):

@@ -1,4 +1,4 @@
-"""The layers as modules. Pickles store their attributes, so add one only with a default on the class."""
+"""The layers as modules. Old pickles lack any attribute that is added, so give a new one a default on the class."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from .._ops.builtin import swiglu
 from .._ops.formats import FP8
 from .._ops.options import flag, whole_number
 from .activation import Activation, op_and_tensors
-from .arguments import FLOATS, projections, require_floats
+from .arguments import FLOATS, require_floats, require_fusable
 from .fp8 import checked_format
 from .functions import AnyActivation, dense_in_fp8, dense_tail, routed_experts, sorted_experts
 
@@ -42,8 +42,8 @@ class _Layer(torch.nn.Module):
         first = ["up_proj"]
         if op.is_gated:
             first, width = (["gate_up_proj"], 2 * width) if packed else (["gate_proj", "up_proj"], width)
-        projections(name, op._text, (*first, "down_proj"))
-        # A call without rows refuses the options and the shapes that do not fit.
+        require_fusable(name, op)
+        # Calling the op on zero rows costs nothing, and raises here if its options or tensors do not fit the sizes.
         stand_ins: dict[str, Any] = {key: np.empty(tensor.shape, np.float32) for key, tensor in own.items()}
         counts = np.zeros(experts, np.int32) if own and experts else None
         op(*[np.empty((0, width), np.float32) for _ in first], group_sizes=counts, **stand_ins)
@@ -64,12 +64,15 @@ def _is_plain_linear(module: torch.nn.Module) -> bool:
 
 
 class MLP(_Layer):
-    """down_proj(activation(first projection of x)), for x `[..., hidden_size]`.
+    """A dense MLP, down_proj(activation(first projection of x)), for x `[..., hidden_size]`.
 
-    The projections are `torch.nn.Linear` children: `gate_proj` and `up_proj`; or `gate_up_proj` with `packed=True`; or
-    `up_proj` alone for a unary activation. `recompute=True` keeps the activation's input for backward but not its
-    output. The tensors of an `Activation` train with the layer, as `activation.<name>`. With `fp8=FP8(block=128)` or
-    `FP8(block="row")` every product runs in FP8, in backward too; the weights keep their dtype.
+    The projections are `torch.nn.Linear` children. The first is `gate_proj` and `up_proj`; or `gate_up_proj` with
+    `packed=True`; or `up_proj` alone for a unary activation.
+
+    activation  an op, its name, or an `Activation`, whose tensors train with the layer as `activation.<name>`
+    recompute   saves memory: backward computes the activation's output again, so that it need not be kept
+    fp8         `FP8(block=128)` or `FP8(block="row")`: every product runs in FP8, in backward too. The weights keep
+                their dtype
     """
 
     _name = "MLP"
@@ -108,7 +111,7 @@ class MLP(_Layer):
         if not x.dim() or x.shape[-1] != self.hidden_size:
             raise ValueError(f"MLP: x must have shape (..., {self.hidden_size}), got {tuple(x.shape)}")
         inputs, down = [getattr(self, name)(x) for name in self._first], self.down_proj
-        # An adapter or a hook on the second projection must run, and then that keeps its input itself.
+        # Recomputing bypasses the call of down_proj, so it is dropped where that has an adapter or a hook.
         if self.recompute and _is_plain_linear(down):
             return dense_tail(op, inputs, parameters, down.weight, down.bias, recompute=True)
         return down(op(*inputs, **parameters))  # type: ignore[arg-type]
@@ -157,7 +160,7 @@ class _Experts(_Layer):
         self.num_experts = experts = whole_number(f"{self._name}: num_experts", num_experts)
         shapes = self._configure((hidden_size, intermediate_size), activation, packed, recompute, dtype, experts)
         has_bias = flag(f"{self._name}: bias", bias)
-        self._roles = [(name,) for name in shapes]  # in older pickles, more follows each projection's name
+        self._roles = [(name,) for name in shapes]  # tuples, because older pickles hold more items after the name
 
         def parameter(*shape: int) -> torch.nn.Parameter:
             return torch.nn.Parameter(torch.empty((experts, *shape), device=device, dtype=dtype))
@@ -185,12 +188,14 @@ class _Experts(_Layer):
 
 
 class GroupedMLP(_Experts):
-    """One MLP per expert, on rows that are sorted by expert: probs * down(activation(first projection)).
+    """One MLP per expert, on rows that are sorted by expert: probs * down_proj(activation(first projection of x)).
 
     Weights are `[experts, out, in]`. The first projection is `gate_up_proj`; or `gate_proj` and `up_proj` with
-    `packed=False`; or `up_proj` alone for a unary activation. The second is `down_proj`. With `bias=True` each has a
-    `[experts, out]` bias, such as `down_proj_bias`. `recompute=True` keeps the activation's input for backward but not
-    its output. The tensors of an `Activation` train with the layer, as `activation.<name>`.
+    `packed=False`; or `up_proj` alone for a unary activation.
+
+    activation  an op, its name, or an `Activation`, whose tensors train with the layer as `activation.<name>`
+    bias        gives each projection a bias `[experts, out]`, such as `down_proj_bias`
+    recompute   saves memory: backward computes the activation's output again, so that it need not be kept
     """
 
     _name = "GroupedMLP"
@@ -204,13 +209,13 @@ class GroupedMLP(_Experts):
 
 
 class MoE(_Experts):
-    """A layer of experts, but for its router. It has `GroupedMLP`'s arguments and `state_dict`."""
+    """A mixture of experts, which is given its router's choices. It has `GroupedMLP`'s arguments and `state_dict`."""
 
     _name = "MoE"
 
     def forward(self, x: Tensor, expert_ids: Tensor, probs: Tensor | None) -> Tensor:
-        """For each token of x `[..., hidden_size]`, the sum over its choices `[..., K]` of probs * that expert's MLP.
+        """For each token of x `[..., hidden_size]`, the sum of probs * the expert's MLP over the experts that it chose.
 
-        An id outside 0 to `num_experts` - 1 is dropped.
+        `expert_ids` and `probs` are `[..., K]`. An id outside 0 to `num_experts` - 1 is dropped. `probs=None` means 1.
         """
         return routed_experts(self._name, x, expert_ids, probs, self.activation, self.recompute, self._weights())

@@ -1,4 +1,4 @@
-"""Registers the layers' operators, and those that only programs exported by earlier releases hold."""
+"""Importing this registers all the layers' operators. The three here serve programs that earlier releases exported."""
 
 import torch
 from torch import Tensor

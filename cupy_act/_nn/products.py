@@ -18,27 +18,30 @@ from .._frameworks.torch.adapter import has_memory
 from .._ops.builtin import identity
 from .steps import Step
 
-_MAX_GROUPS = 1023  # of one call
-_ALIGNMENT = 16  # bytes, of addresses and strides
+_MAX_GROUPS = 1023  # the most that one call of grouped_mm takes
+_ALIGNMENT = 16  # grouped_mm needs addresses and strides that are multiples of this many bytes
 
 
 def linear(x: Tensor, weight: Tensor, ends: Tensor, *, zero_y: bool = False, zero_dx: bool = False) -> Tensor:
-    """Each row times its expert's `[out, in]` weight. The padding of y and of dx is unwritten, unless it is zeroed."""
-    return (_SYNCED_LINEAR if _synchronizes(x) else _LINEAR)(x, weight, ends, zero_y, zero_dx)
+    """Each row times its expert's `[out, in]` weight.
+
+    The padding rows of the result hold garbage unless `zero_y`, and those of x's gradient unless `zero_dx`.
+    """
+    return (_SYNCED_LINEAR if waits_for_gpu(x) else _LINEAR)(x, weight, ends, zero_y, zero_dx)
 
 
-def outer(dy: Tensor, x: Tensor, ends: Tensor, is_transposed: bool = False) -> Tensor:
-    """dy^T x over each expert's rows: `[experts, out, in]`. It is stored `[experts, in, out]` if `is_transposed`."""
-    step = _SYNCED_OUTER if _synchronizes(x) else _OUTER
-    return step(x, dy, ends).mT if is_transposed else step(dy, x, ends)
+def outer(dy: Tensor, x: Tensor, ends: Tensor, as_transposed: bool = False) -> Tensor:
+    """The weights' gradient, dy^T x over each expert's rows: `[experts, out, in]`. See `is_transposed` for the flag."""
+    step = _SYNCED_OUTER if waits_for_gpu(x) else _OUTER
+    return step(x, dy, ends).mT if as_transposed else step(dy, x, ends)
 
 
 def is_transposed(weight: Tensor) -> bool:
-    """Whether it is a view of `[in, out]`. Its gradient is stored likewise, or autograd would copy that."""
+    """Whether it lies in memory as `[in, out]`. Its gradient must then lie so too, or autograd would copy that."""
     return weight.stride(-2) == 1 and weight.stride(-1) != 1
 
 
-def needs_no_help(weight: Tensor) -> bool:
+def fits_grouped_mm(weight: Tensor) -> bool:
     """Whether one call of `grouped_mm` takes `weight.mT` as it is."""
     stored = weight.mT if is_transposed(weight) else weight
     is_whole = len(weight) <= _MAX_GROUPS and weight.dtype != torch.float64
@@ -47,23 +50,26 @@ def needs_no_help(weight: Tensor) -> bool:
 
 
 def zero_rows(like: Tensor) -> Tensor:
-    """Zeros that cost no memory traffic. A whole row of them, so that kernels can still load vectors."""
+    """Zeros of `like`'s shape, as one row that is expanded. With a single element, kernels could load no vectors."""
     return like.new_zeros(like.shape[1]).expand(like.shape)
 
 
-def _has_own_kernel(_: str, /, device: int) -> bool:
+def _has_grouped_kernel(_: str, /, device: int) -> bool:
     return not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _synchronizes(x: Tensor) -> bool:
+def waits_for_gpu(x: Tensor) -> bool:
     """Whether `grouped_mm` reads the ends on the host, so that the compiler must keep it out of a CUDA graph."""
-    return x.is_cuda and not (x.dtype == torch.bfloat16 and constant(_has_own_kernel, "", {"device": x.device.index}))
+    return x.is_cuda and not (
+        x.dtype == torch.bfloat16 and constant(_has_grouped_kernel, "", {"device": x.device.index})
+    )
 
 
 def _run_linear(x: Tensor, weight: Tensor, ends: Tensor, zero_y: bool, zero_dx: bool) -> Tensor:
     y = _linear(x, weight, ends)
     if zero_y or torch.is_anomaly_enabled():
-        # With the mask inverted, this writes the padding alone. A checkpoint that has kept y need not hear of it.
+        # Anomaly mode would report NaN in the padding. The mask selects the padding, so only that is written.
+        # `y.data` leaves y's version as it is: a selective checkpoint that has kept y would refuse a changed one.
         identity(zero_rows(y), row_mask=_row_numbers(y) >= ends[-1], out=y.data, padding="keep")
     return y
 
@@ -84,7 +90,7 @@ def _run_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
             torch.mm(dy[rows].T, x[rows], out=result[expert])
         return result
     dy, x = _aligned(dy, 1), _aligned(x, 1)
-    # Of all layouts, only this one takes groups of any size, empty ones too.
+    # Only with dy and x row-major does grouped_mm take groups of any size, empty ones too.
     parts = [F.grouped_mm(dy.T, x, offs=ends[:_MAX_GROUPS])]
     for _, start, own_ends in _later_calls(ends):
         parts.append(F.grouped_mm(_shifted(dy, start).T, _shifted(x, start), offs=own_ends))
@@ -101,8 +107,11 @@ def _outer_gradients(arguments: Sequence[Any], grad: Tensor, needed: Sequence[bo
     return zeroed(x, grad) if needed[0] else None, zeroed(dy, grad.mT) if needed[1] else None
 
 
-def _rows_of_experts(ends: Tensor, *arrays: Tensor) -> Iterator[tuple[Any, list[Tensor]]]:
-    """Each expert's rows, and those of the arrays. Where the ends cannot be read, all rows under a mask."""
+def _split_by_expert(ends: Tensor, *arrays: Tensor) -> Iterator[tuple[Any, list[Tensor]]]:
+    """For each expert, a slice that selects its rows, and those rows of each array.
+
+    Where a tracer or a transform hides the ends' values: a mask instead, and the whole arrays with other rows zeroed.
+    """
     known = None if is_dynamo() else torch.func.debug_unwrap(ends)
     if known is not None and has_memory(known) and known.shape == ends.shape:
         for rows in _slices(known):
@@ -114,14 +123,14 @@ def _rows_of_experts(ends: Tensor, *arrays: Tensor) -> Iterator[tuple[Any, list[
 
 
 def _plain_linear(x: Tensor, weight: Tensor, ends: Tensor, *_: bool) -> Tensor:
-    parts = [(rows, own @ w.mT) for (rows, (own,)), w in zip(_rows_of_experts(ends, x), weight.unbind(), strict=True)]
+    parts = [(rows, own @ w.mT) for (rows, (own,)), w in zip(_split_by_expert(ends, x), weight.unbind(), strict=True)]
     if isinstance(last := parts[-1][0], slice):
         return F.pad(torch.cat([y for _, y in parts]), (0, 0, 0, len(x) - last.stop))
     return functools.reduce(torch.add, [torch.where(rows, y, 0) for rows, y in parts])
 
 
 def _plain_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
-    return torch.stack([own_dy.mT @ own_x for _, (own_dy, own_x) in _rows_of_experts(ends, dy, x)])
+    return torch.stack([own_dy.mT @ own_x for _, (own_dy, own_x) in _split_by_expert(ends, dy, x)])
 
 
 def _linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -133,7 +142,7 @@ def _linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         return y
     x = _aligned(x, 1)
     columns = _aligned(weight.mT, 2) if is_transposed(weight) else _aligned(weight, 2).mT
-    are_few = len(ends) <= _MAX_GROUPS  # then nothing is sliced, which takes microseconds
+    are_few = len(ends) <= _MAX_GROUPS  # the usual case, which skips the slicing and its microseconds
     y = F.grouped_mm(x, columns if are_few else columns[:_MAX_GROUPS], offs=ends if are_few else ends[:_MAX_GROUPS])
     for experts, start, own_ends in _later_calls(ends):
         later = F.grouped_mm(_shifted(x, start), columns[experts], offs=own_ends)
@@ -152,11 +161,12 @@ def _aligned(array: Tensor, axes: int) -> Tensor:
         return padded
     if not array.is_contiguous() or array.data_ptr() % _ALIGNMENT:
         array = array.clone(memory_format=torch.contiguous_format)
-    return array.view(-1).view(shape) if 1 in shape else array  # "contiguous" allows any stride on such an axis
+    # A contiguous tensor may have any stride on an axis of size 1, and grouped_mm checks it. The views reset it.
+    return array.view(-1).view(shape) if 1 in shape else array
 
 
 def _later_calls(ends: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """For the experts that one call cannot take: which they are, their first row, and their ends from there."""
+    """For each batch of experts after the first _MAX_GROUPS: their slice, their first row, and their ends from it."""
     for first in range(_MAX_GROUPS, len(ends), _MAX_GROUPS):
         experts, start = slice(first, first + _MAX_GROUPS), ends[first - 1]
         yield experts, start, ends[experts] - start
@@ -181,7 +191,7 @@ _linear_step = functools.partial(
     fake=lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[1])),
     plain=_plain_linear,
     gradients=_linear_gradients,
-    reads=lambda have_gradients: have_gradients[1:2],
+    reads=lambda have_gradients: have_gradients[1:2],  # x is kept only for the weight's gradient
 )
 _outer_step = functools.partial(
     Step,

@@ -1,6 +1,7 @@
-"""The activation and the product after it. With `recompute`, their backward is one step, which buys memory.
+"""The activation and the down projection after it.
 
-The activation's backward kernel then writes its output again, over the product's gradient, and dx over x.
+With `recompute` they are one autograd function, which does not keep the activation's output: the activation's backward
+kernel computes it again. Where nothing else holds the memory, it writes that over its gradient, and dx over x.
 """
 
 from typing import Any
@@ -16,11 +17,11 @@ from .._frameworks.constants import is_dynamo
 from .._frameworks.torch import internals
 from .._frameworks.torch.autograd import training_call
 from .._ops.op import Op
+from .arguments import Tensors
 from .products import is_transposed, linear, outer
 from .steps import is_exporting, is_traced, is_transformed
 
-# The op's arrays under their names in a call. Then the product's: "down", and "down_bias" or "ends".
-Tensors = dict[str, Tensor]
+# `tensors` below holds these for the down projection ("ends" with experts). All its other items are the op's arrays.
 _OF_THE_PRODUCT = ("down", "down_bias", "ends")
 
 
@@ -61,22 +62,23 @@ class _Recomputing(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        needed, is_final = ctx.needs_input_grad[3:], not (is_dynamo() or torch.is_grad_enabled() or is_traced(dy))
-        if is_final:
+        needed = ctx.needs_input_grad[3:]
+        may_overwrite = not (is_dynamo() or torch.is_grad_enabled() or is_traced(dy))  # nothing records this backward
+        if may_overwrite:
             needed = internals.asked_for(ctx, needed)
             internals.release_saved_tensors(ctx)
-            saved = {name: tensor.detach() for name, tensor in saved.items()}  # now only others hold the originals
+            # Drops our hold on the originals. One that someone else holds then counts as shared, and is spared.
+            saved = {name: tensor.detach() for name, tensor in saved.items()}
         elif torch.is_grad_enabled() and saved["x"].itemsize == 1:
             raise TypeError(f"{ctx.op.name}: forward-mode and second derivatives need x itself; drop save_input")
         wanted = [name for name, is_needed in zip(ctx.names, needed, strict=True) if is_needed]
         with torch.autocast(dy.device.type, enabled=False):  # the saved tensors have the dtypes that forward used
-            gradients = _gradients(ctx.op, dy, saved, wanted, is_final)
+            gradients = _gradients(ctx.op, dy, saved, wanted, may_overwrite)
         return None, None, None, *[gradients.get(name) for name in ctx.names]
 
 
 def _gradients(op: Op, dy: Tensor, saved: Tensors, wanted: list[str], may_overwrite: bool) -> Tensors:
-    down, _, ends = [saved.pop(name, None) for name in _OF_THE_PRODUCT]
-    assert down is not None
+    down, ends = saved["down"], saved.get("ends")
     dhidden = dy @ down if ends is None else linear(dy, down.mT, ends, zero_dx=True)
     wrt = tuple([name.removeprefix(PARAMETER) for name in wanted if name not in _OF_THE_PRODUCT])
     buffers = {}
@@ -85,7 +87,9 @@ def _gradients(op: Op, dy: Tensor, saved: Tensors, wanted: list[str], may_overwr
         spare |= {"y": dhidden.detach()} if "down" in wanted else {}
         dhidden = spare.get("y", dhidden)
         buffers = {name: tensor for name, tensor in spare.items() if internals.has_memory_to_itself(tensor)}
-    arrays: dict[str, Any] = {name.removeprefix(PARAMETER): tensor for name, tensor in saved.items()}
+    arrays: dict[str, Any] = {
+        name.removeprefix(PARAMETER): saved[name] for name in saved if name not in _OF_THE_PRODUCT
+    }
     out = Grads(**buffers) if buffers else None  # type: ignore[arg-type]
     grads = op.backward(dhidden, **arrays, wrt=wrt, return_output="down" in wanted, out=out)
 

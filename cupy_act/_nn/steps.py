@@ -1,4 +1,4 @@
-"""A step of a layer that neither our ops nor PyTorch's can differentiate as it is, and the ways to run it."""
+"""`Step`: a part of a layer that has a hand-written backward, and how it runs in eager code and under tracers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,16 +10,17 @@ from .._frameworks.constants import constant, is_dynamo
 from .._frameworks.torch import internals
 from .._frameworks.torch.adapter import OWN_DEVICES, has_memory
 
-# From the arguments, the result's gradient and which arguments need one, to the gradients of the leading arguments.
+# (arguments, the result's gradient, which arguments need a gradient) -> their gradients; trailing ones may be left out
 Backward = Callable[[Sequence[Any], Tensor, Sequence[bool]], Sequence[Tensor | None]]
 
 
 def is_transformed() -> bool:
-    """By torch.func or forward mode, which follow only PyTorch's own operations and our ops."""
+    """Whether torch.func or forward mode may be on. They follow only PyTorch's own operations and our ops."""
     return internals.is_in_torch_func() or internals.may_have_tangents()
 
 
 def is_traced(x: Tensor) -> bool:
+    """Whether a tracer runs the caller, or x has no plain memory to launch a kernel on, as a fake tensor has none."""
     return is_dynamo() or torch.jit.is_tracing() or not has_memory(x)  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
 
 
@@ -35,7 +36,7 @@ def is_exporting() -> bool:
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: "Step", *arguments: Any) -> Tensor:
-        step.remember(ctx, arguments, None)
+        step.setup_context(ctx, arguments, None)
         return step.run(*arguments)
 
     @staticmethod
@@ -54,9 +55,11 @@ def _gradients(ctx: Any, dy: Tensor, needed: Sequence[bool] | None = None) -> tu
 
 
 class Step:
-    """Eager code runs it in plain sight, so that a checkpoint policy or a counter of operations sees its products.
+    """A function of tensors with a hand-written backward, `gradients`.
 
-    A tracer gets the operator `cupy_act::<name>`, and a transform or another device gets `plain`.
+    Eager code calls `run` in an autograd function, so that a checkpoint policy or a FLOP counter sees the products in
+    it. A tracer gets the opaque operator `cupy_act::<name>`, whose result `fake` describes. A transform, or a device
+    without our kernels, gets `plain`: the same function in operations that PyTorch can differentiate itself.
     """
 
     def __init__(
@@ -70,12 +73,15 @@ class Step:
         reads: Callable[[Sequence[bool]], Sequence[bool]],
         synchronizes: bool = False,
     ) -> None:
-        """`reads` says which leading arguments `gradients` reads, from which have a gradient. It reads all others."""
+        """`reads` is told which arguments have a gradient, and says for the first few whether backward needs them.
+
+        Those that it does not mention are all saved. `synchronizes` keeps the operator out of CUDA graphs.
+        """
         self.run, self._plain, self._gradients, self._reads = run, plain, gradients, reads
-        tags = [torch.Tag.cudagraph_unsafe] * synchronizes
+        tags = [torch.Tag.cudagraph_unsafe] if synchronizes else []
         definition = torch.library.custom_op(f"cupy_act::{name}", run, mutates_args=(), tags=tags)
         definition.register_fake(fake)
-        definition.register_autograd(_gradients, setup_context=self.remember)
+        definition.register_autograd(_gradients, setup_context=self.setup_context)
         self._operator = getattr(torch.ops.cupy_act, name).default
         internals.intercept(self._operator, self._for_stored_programs)
 
@@ -83,19 +89,19 @@ class Step:
         x = arguments[0]
         if is_transformed() or x.device.type not in (*OWN_DEVICES, "meta"):
             return self._plain(*arguments)
-        if is_traced(x) or x.dtype == torch.float64:  # whose loop over the experts no tracer must see
+        if is_traced(x) or x.dtype == torch.float64:  # a tracer would freeze float64's loop over the experts
             return self._operator(*arguments)
         if torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in arguments):
             return _apply(self, *arguments)
         return self.run(*arguments)
 
-    def remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         is_read = [*self._reads([getattr(each, "requires_grad", False) for each in inputs]), *[True] * len(inputs)]
         ctx.save_for_backward(*[a if isinstance(a, Tensor) and is_read[i] else None for i, a in enumerate(inputs)])
         ctx.gradients, ctx.others = self._gradients, [None if isinstance(each, Tensor) else each for each in inputs]
 
     def _for_stored_programs(self, dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """They call the operator itself, which would drop a tangent."""
+        """An exported program calls the operator directly. Under a transform, that would drop a tangent."""
 
         def choose(*arguments: Any, **keywords: Any) -> Tensor:
             is_seen = internals.is_in_torch_func() or internals.is_in_forward_mode()

@@ -1,4 +1,4 @@
-"""Tells whether two expressions are one function, by multiplying both out. No value is tried.
+"""Tells whether two expressions are one function, by multiplying both out. Neither is evaluated.
 
 A sum is a set of products with their coefficients, and a product a set of factors with their powers.
 """
@@ -13,8 +13,8 @@ from .._core.expressions.graph import LEAVES, Graph
 Product = frozenset[tuple[Any, float]]
 Sum = dict[Product, float]
 
-_DIGITS = 9  # models spell constants such as sqrt(2 / pi) to ten digits
-_MOST_TERMS = 64
+_DIGITS = 9  # to which coefficients must agree: models write constants such as sqrt(2 / pi) with ten
+_MOST_TERMS = 64  # a product with more is not multiplied out
 _ONE: Product = frozenset()
 
 
@@ -23,6 +23,7 @@ def _frozen(terms: Sum) -> frozenset[tuple[Product, float]]:
 
 
 def _factor(*key: Any, power: float = 1.0) -> Sum:
+    """A sum whose one term is a factor that is not taken apart. `key` identifies it."""
     return {frozenset([(key, power)]): 1.0}
 
 
@@ -56,6 +57,7 @@ def _power(a: Sum, exponent: float) -> Sum:
 
 
 def _step(kind: str, operands: list[Sum]) -> Sum:
+    """One operation. Related functions are rewritten in terms of one, so that tanh and its sigmoid form match."""
     a, b = operands[0], operands[-1]
     match kind:
         case "add":
@@ -84,7 +86,7 @@ def _step(kind: str, operands: list[Sum]) -> Sum:
 
 
 def normal_form(graph: Graph, root: int) -> frozenset[tuple[Product, float]]:
-    """Equal forms mean equal functions, with equal slopes at their kinks. Unequal ones mean nothing."""
+    """Equal forms mean equal functions, with equal slopes at their kinks. Equal functions may have unequal forms."""
     sums: dict[int, Sum] = {}
     for number in graph.needed_for([root]):
         kind, *rest = graph.nodes[number]

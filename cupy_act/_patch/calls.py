@@ -1,4 +1,4 @@
-"""The call for which a `forward` is read: a real one, or at `patch` a likely one."""
+"""The arguments with which a `forward` is read: those of a real call, or guessed ones while `patch` runs."""
 
 import inspect
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class Call(NamedTuple):
 
 
 class Example(NamedTuple):
-    """In the place of a tensor, which need not exist."""
+    """Describes a tensor of a guessed call, so that none need be allocated."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -29,7 +29,10 @@ class Example(NamedTuple):
 
 
 def likely_calls(module: Module) -> list[Call]:
-    """With a tensor for each required argument; and with one for the next too, such as a norm's optional gate."""
+    """Guesses to try in turn: tensors of rank 3, then of rank 2, one for each required argument.
+
+    If the next argument defaults to None, as a norm's optional gate does, each rank is first tried with that one too.
+    """
     weight = next((each for each in module.parameters() if each.is_floating_point() and each.dim()), None)
     dtype = torch.float32 if weight is None or weight.itemsize < 2 else weight.dtype
     width = getattr(module, "normalized_shape", (_ANY_WIDTH,))[-1] if weight is None else weight.shape[-1]
@@ -47,7 +50,10 @@ class Traced(NamedTuple):
 
 
 def traced(source: Source, module: Module, call: Call, *, fixes_width: bool) -> Traced:
-    """The reading holds for tensors of the same rank and dtype. With `fixes_width`, all have one shape too."""
+    """Runs the `forward` on stand-ins for the call's tensors, with guards on their ranks and dtypes.
+
+    With `fixes_width`, the guards also demand this call's last size, and that all the tensors have one shape.
+    """
     watcher, inputs, shapes = Watcher(source), list[Node](), list[Any]()
     source.require(f"len(args) == {len(call.args)} and len(kwargs) == {len(call.kwargs)}")
 
@@ -76,6 +82,4 @@ def traced(source: Source, module: Module, call: Call, *, fixes_width: bool) -> 
 
     args = [stand_in(each, f"args[{index}]") for index, each in enumerate(call.args)]
     kwargs = {name: stand_in(each, f"kwargs[{name!r}]") for name, each in call.kwargs.items()}
-    forward = type(module).forward
-    source.require_same("type(m).forward", forward)
-    return Traced(watcher, inputs, watcher.run(forward, watcher.watch(module, "m"), *args, **kwargs))
+    return Traced(watcher, inputs, watcher.run(type(module).forward, watcher.watch(module, "m"), *args, **kwargs))

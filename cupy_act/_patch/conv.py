@@ -1,7 +1,7 @@
-"""A module that calls a causal convolution as a function of its Python module, as Hugging Face's do.
+"""Fuses a module that calls its causal convolution through a global function, as Hugging Face's models do.
 
 Its `forward` is copied with our op in that function's place, so its own code still keeps the cache. A trace shows that
-the function is a linear map and then an activation. A linear map is known by its values, so a probe settles the rest.
+the function is a linear map and then an activation. A run on random values shows that the map is our convolution.
 """
 
 import dis
@@ -20,8 +20,8 @@ from .._ops.op import Op
 from .calls import Call
 from .nodes import Node
 from .pointwise import is_pointwise
-from .probing import agree, apart, random
-from .rebinding import function_of, with_globals
+from .probing import agree, random, run_isolated
+from .rebinding import function_in, with_globals
 from .regions import region_ending_at, users_of, without_unused_facts
 from .shapes import is_autocast
 from .source import STALE, Source, Unreadable, is_plain
@@ -29,10 +29,11 @@ from .trace import Value
 from .watching import Watcher
 
 _MOST_TAPS = 8
-_LINEAR = ("conv1d", "cat", "pad", "getitem", "unsqueeze", "copy_", "contiguous")
+_LINEAR_STEPS = ("conv1d", "cat", "pad", "getitem", "unsqueeze", "copy_", "contiguous")
+# The parameters after x by which a convolution function is recognised.
 _WITHOUT_STATE, _WITH_STATE = ("weight", "bias", "activation"), ("conv_state", "weight", "bias", "activation")
-# An optional package or kernel may honour these, where the plain function ignores or refuses them.
-_THEIRS = frozenset(
+# The plain function ignores or refuses these, but a kernel that wraps it may honour them. Such calls are not fused.
+_SPECIAL_KEYWORDS = frozenset(
     {"seq_idx", "cu_seqlens", "initial_states", "return_final_states", "cache_seqlens", "conv_state_indices"}
 )
 
@@ -42,12 +43,14 @@ def depthwise_children(module: Module) -> list[torch.nn.Conv1d]:
     return [each for each in convolutions if each.groups == each.in_channels == each.out_channels > 1]
 
 
-def _is_theirs(keywords: dict[str, Any]) -> bool:
-    return not _THEIRS.isdisjoint(keywords) and any(keywords.get(name) is not None for name in _THEIRS)
+def _has_special_keyword(keywords: dict[str, Any]) -> bool:
+    return not _SPECIAL_KEYWORDS.isdisjoint(keywords) and any(
+        keywords.get(name) is not None for name in _SPECIAL_KEYWORDS
+    )
 
 
 def _uses(function: Any, variable: str) -> bool:
-    """From Python 3.13 on, one instruction may load two variables."""
+    """Whether the function's code mentions the variable. From Python 3.13 on, one instruction may name two."""
     operands = [each.argval for each in dis.get_instructions(function)]
     return any(variable in (each if isinstance(each, tuple) else (each,)) for each in operands)
 
@@ -58,7 +61,10 @@ def _fused(op: Op | None, x: Tensor, state: Tensor | None, weight: Tensor, bias:
 
 
 class _Convolution:
-    """Stands in for the model's function, and hands it each call that it has not been read for."""
+    """Stands in for a model's convolution function, and passes on each call that our op would not compute alike.
+
+    `original` is what the model calls, and `plain` the Python function beneath its wrappers.
+    """
 
     def __init__(self, original: Any, plain: Any, names: tuple[str, ...]) -> None:
         self._original, self._plain, self._names = original, plain, names
@@ -69,29 +75,29 @@ class _Convolution:
         self._other_defaults = {name: value for name, value in defaults.items() if name not in names}
         self._ignores_keywords = any(slot.kind is slot.VAR_KEYWORD and not _uses(plain, slot.name) for slot in slots)
         self._readings: dict[tuple[Any, ...], Any] = {}
-        self._casts_back = True  # otherwise autocast picks the result's dtype
+        self._casts_back = True  # whether it casts conv1d's result; if not, autocast picks the result's dtype
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = {**self._defaults, **dict(zip(self._names, args, strict=False)), **kwargs}
         x, weight, bias = given.get(self._names[0]), given.get("weight"), given.get("bias")
         state, activation = given.get("conv_state"), given.get("activation")
-        is_usual = len(args) <= len(self._names) and is_plain(activation) and self._are_usual(kwargs)
-        if is_usual and self._fits(x, state, weight, bias):
-            op = self._op((activation, weight.shape[1], bias is None))  # type: ignore[union-attr]
+        is_supported = len(args) <= len(self._names) and is_plain(activation) and self._takes_keywords(kwargs)
+        if is_supported and self._takes_tensors(x, state, weight, bias):
+            op = self._read_if_stale((activation, weight.shape[1], bias is None))  # type: ignore[union-attr]
             if op is not STALE and (self._casts_back or not is_autocast(x)):  # type: ignore[arg-type]
                 return _fused(op, x, state, weight, bias)  # type: ignore[arg-type]
         return self._original(*args, **kwargs)
 
-    def _are_usual(self, kwargs: dict[str, Any]) -> bool:
+    def _takes_keywords(self, kwargs: dict[str, Any]) -> bool:
         for name, value in kwargs.items():
             if name in self._other_defaults:
                 if not is_plain(value) or value != self._other_defaults[name]:
                     return False
             elif name not in self._names and not self._ignores_keywords:
                 return False
-        return not _is_theirs(kwargs)
+        return not _has_special_keyword(kwargs)
 
-    def _fits(self, x: Any, state: Any, weight: Any, bias: Any) -> bool:
+    def _takes_tensors(self, x: Any, state: Any, weight: Any, bias: Any) -> bool:
         if type(x) is not Tensor or type(weight) not in PLAIN_TYPES or (x.ndim, weight.ndim) != (3, 2):
             return False
         if x.dtype not in FLOATS or weight.shape[1] > _MOST_TAPS or not (bias is None or type(bias) in PLAIN_TYPES):
@@ -103,20 +109,22 @@ class _Convolution:
         tensors = (x, state, weight, bias)  # autograd would have to follow the copy into the state
         return not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors))
 
-    def _op(self, key: tuple[Any, ...]) -> Any:
-        """The activation, which may be None; or STALE."""
+    def _read_if_stale(self, key: tuple[Any, ...]) -> Any:
+        """The activation's op, or None if there is no activation, or STALE if such a call cannot be fused."""
         if key not in self._readings or (op := self._readings[key](None, (), {})) is STALE:
             source = Source()
             try:
                 found: Any = self.read(source, *key)
             except Exception:
                 found = STALE
+            # In a list, so that a remembered STALE differs from a guard that fails.
             self._readings[key] = source.function([f"return [{source.constant(found)}]"])
             return found
         return op[0]
 
     def read(self, source: Source, activation: Any, taps: int, lacks_bias: bool) -> Op | None:
-        op = self._activation(source, activation, taps, lacks_bias)
+        """The activation's op, or None if there is no activation. Raises if the function computes anything else."""
+        op = self._trace_activation(source, activation, taps, lacks_bias)
 
         def probe(generator: torch.Generator) -> None:
             weight, bias = random(generator, 4, taps), None if lacks_bias else random(generator, 4)
@@ -128,17 +136,17 @@ class _Convolution:
                 if not agree(ours.mT, theirs.mT) or not (own_state is None or torch.equal(own_state, state)):
                     raise Unreadable(f"{self._plain.__name__} is not the causal convolution")
 
-        apart(probe)
+        run_isolated(probe)
         return op
 
-    def _activation(self, source: Source, activation: Any, taps: int, lacks_bias: bool) -> Op | None:
+    def _trace_activation(self, source: Source, activation: Any, taps: int, lacks_bias: bool) -> Op | None:
         watcher = Watcher(source, allows_copies=True)
         trace = watcher.trace
         shapes = [(None,) * 3] * (1 + self._has_state) + [(None, taps)] + [(None,)] * (not lacks_bias)
         tensors = [Value(trace, Node("input", "input", "", shape=shape, dtype=torch.float32)) for shape in shapes]
         result = watcher.run(self._plain, *tensors, *[None] * lacks_bias, activation)._node
         nodes = without_unused_facts(trace.nodes, [result])
-        steps = [node for node in nodes if node.kind != "fact" and node.name not in _LINEAR]
+        steps = [node for node in nodes if node.kind != "fact" and node.name not in _LINEAR_STEPS]
         self._casts_back &= any(s.name == "to" and "conv1d" in {each.name for each in s.ancestors} for s in steps)
         if all(step.name == "to" and is_pointwise(step, trace.dtypes) for step in steps):
             return None
@@ -152,31 +160,30 @@ class _Convolution:
 
 @functools.lru_cache(maxsize=256)
 def _convolution(original: Any, plain: Any) -> _Convolution | None:
-    """If the function looks like one. Models of one Python module share it, and its readings."""
+    """A stand-in, or None if the function does not look like a convolution. All its callers share the readings."""
     names = tuple(inspect.signature(plain).parameters)
     for rest in (_WITHOUT_STATE, _WITH_STATE):
         if names[1 : len(rest) + 1] == rest and "conv1d" in plain.__code__.co_names:
             stand_in = _Convolution(original, plain, names[: len(rest) + 1])
-            stand_in.read(Source(), None, 4, False)
+            stand_in.read(Source(), None, 4, False)  # if a typical call is unreadable, `patch` should report it
             return stand_in
     return None
 
 
-def _unless_theirs(original: Any, ours: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The `kernels` package replaces a function by giving its wrapper another `forward`."""
-    return (original if _is_theirs(kwargs) or "forward" in vars(original) else ours)(*args, **kwargs)
+def _ours_or_original(original: Any, ours: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The original also runs once the `kernels` package has put its kernel in, by setting the wrapper's `forward`."""
+    return (original if _has_special_keyword(kwargs) or "forward" in vars(original) else ours)(*args, **kwargs)
 
 
 def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
     forward, visited = type(module).forward, set[Any]()
-    source.require_same("type(m).forward", forward)
     if all(each.dilation != (1,) or each.kernel_size[0] > _MOST_TAPS for each in depthwise_children(module)):
         raise Unreadable(f"its convolution has a dilation, or more than {_MOST_TAPS} taps")
 
     def substitute(names: dict[str, Any], name: str) -> Any:
-        """For a convolution, or for a function of the same Python module that calls one."""
+        """Our replacement for a global that is a convolution or a helper that calls one, and None for any other."""
         original = names[name]
-        if (function := function_of(original)) is None or function in visited:
+        if (function := function_in(original)) is None or function in visited:
             return None
         plain = inspect.unwrap(function)
         if not inspect.isfunction(plain):
@@ -186,7 +193,7 @@ def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
             visited.add(function)
             ours = with_globals(function, substitute)
             visited.remove(function)
-            ours = ours and functools.partial(_unless_theirs, original, ours)
+            ours = ours and functools.partial(_ours_or_original, original, ours)
         if ours is not None:
             source.require_same(f"{source.constant(names)}[{name!r}]", original)
         return ours

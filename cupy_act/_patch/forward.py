@@ -1,4 +1,4 @@
-"""The `forward` of a patched module. It keeps a reading for each state in which the module has been called."""
+"""The `forward` of a patched module. It tries its readings in turn, and makes a new one if none fits the call."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ from .source import STALE, UNFUSED, Reading, Source, reason_for
 
 # The attribute by which a patched module is known, even where a later wrapper has hidden its `forward`.
 MARK = "_cupy_act_forward"
-REPLICATE = "_replicate_for_data_parallel"
+REPLICATE = "_replicate_for_data_parallel"  # the method by which `DataParallel` copies a module
 
 _READERS = {"mlp": mlp.read, "experts": experts.read, "norm": norm.read, "conv": conv.read}
 _MOST_READINGS = 16  # an attribute that changes at every step would otherwise compile a kernel for each value
@@ -29,12 +29,13 @@ _is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-
 def read(module: Module, kind: str, call: Call) -> Reading:
     """A failed reading has guards too, so that it is not repeated until something changes."""
     source = Source()
-    if kind != "experts":  # Dynamo compiles a reading by itself where it has given up on the caller
+    if kind != "experts":  # after a graph break in the caller, Dynamo compiles the reading as a function of its own
         source.decline_if(f"{source.constant(is_dynamo)}()")
     try:
+        source.require_same("type(m).forward", type(module).forward)
         steps, text = _READERS[kind](source, module, call)
         return Reading(source.function(steps), text, True)
-    except Exception as error:  # also from the module's own code, which has met a stand-in
+    except Exception as error:  # the module's own code may raise anything when it meets a stand-in
         return Reading(source.function(["return UNFUSED"]), reason_for(error), False)
 
 
@@ -47,7 +48,7 @@ class PatchedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        # The compiler fuses the other kinds with their neighbours. An exported program should not need our ops.
+        # torch.compile gets our experts only: it fuses the rest by itself. Export and jit.trace get none of our ops.
         may_fuse = (self.kind == "experts" and not is_exporting()) if _is_compiling() else not _is_jit_tracing()
         if may_fuse and self.is_active:
             for reading in self.readings:
@@ -60,7 +61,7 @@ class PatchedForward:
         return type(module).forward(module, *args, **kwargs)
 
     def _read_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_dynamo():  # it has given up on the caller, and must not trace the reader
+        if is_dynamo():  # after a graph break in the caller, it would compile this method and trace the reader
             from .._frameworks.dynamo import outside_the_graph
 
             return outside_the_graph(self._read_and_run, args, kwargs)
@@ -71,9 +72,9 @@ class PatchedForward:
         return reading.run(self.module, args, kwargs)
 
     def replica(self) -> Module:
-        """`DataParallel` copies a module's attributes, so its replicas would all run on this one's weights.
+        """An unpatched copy for `DataParallel`. With this `forward`, every replica would use the original's weights.
 
-        They are left unpatched. Pickles hold this method's name.
+        Pickles hold this method's name.
         """
         replica = getattr(type(self.module), REPLICATE)(self.module)
         for name in [name for name, value in vars(replica).items() if value is self or name == REPLICATE]:
@@ -90,7 +91,7 @@ class PatchedForward:
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The loaded module is read again, by whichever release loads it."""
+        """A pickle holds no readings. The loaded module is read again at its first call."""
         if not self.is_active:
             return functools.partial, (type(self.module).forward, self.module)
         return _patched_forward, (self.module, self.kind)

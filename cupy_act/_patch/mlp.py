@@ -1,4 +1,4 @@
-"""An MLP: its `forward` is written out again, with one op in the place of each formula between projections."""
+"""Fuses an MLP: its `forward` is written out again, with one op in the place of each formula between projections."""
 
 import functools
 import inspect
@@ -17,10 +17,19 @@ from .._nn.functions import dense_tail
 from .._ops.op import Op
 from .calls import Call, traced
 from .matching import described
-from .nodes import Node, is_linear, is_projection, leaves, replaced
+from .nodes import Node, is_linear, is_projection, leaves, map_leaves
 from .pointwise import ARITHMETIC, CONDITIONS, FORMULAS, is_pointwise
-from .regions import Packing, Region, packing_of, parameter_fits, region_ending_at, users_of, without_unused_facts
-from .shapes import is_autocast, is_recast, promoted_dtype
+from .regions import (
+    Packing,
+    Region,
+    packing_of,
+    parameter_fits,
+    region_ending_at,
+    users_of,
+    with_packing,
+    without_unused_facts,
+)
+from .shapes import autocast_may_change, is_autocast, promoted_dtype
 from .source import Source, Unreadable
 from .trace import Trace, Value
 
@@ -29,6 +38,8 @@ _LINEAR = F.linear if inspect.isbuiltin(F.linear) else None
 
 
 class _Statement(NamedTuple):
+    """Lines of generated code, and the nodes whose variables they read."""
+
     lines: list[str]
     reads: list[Node]
 
@@ -47,22 +58,10 @@ def _recomputes(down: Any, x: Tensor) -> bool:
     return type(weight) in PLAIN_TYPES and weight.requires_grad and working_dtype(weight) == x.dtype
 
 
-def _literal(source: Source, tree: Any) -> str:
-    if isinstance(tree, Node):
-        return tree.variable
-    if type(tree) in (tuple, list):
-        items = "".join(f"{_literal(source, each)}, " for each in tree)
-        return f"({items})" if type(tree) is tuple else f"[{items}]"
-    if type(tree) is dict:
-        return "{" + ", ".join(f"{_literal(source, k)}: {_literal(source, v)}" for k, v in tree.items()) + "}"
-    if type(tree) is slice:
-        return f"slice{_literal(source, (tree.start, tree.stop, tree.step))}"
-    return source.constant(tree)
-
-
 def _replayed(source: Source, node: Node) -> str:
-    arguments = [_literal(source, each) for each in node.args]
-    arguments += [f"**{_literal(source, node.kwargs)}"] if node.kwargs else []
+    """The line of code that repeats a step as the module did it."""
+    arguments = [source.literal(each) for each in node.args]
+    arguments += [f"**{source.literal(node.kwargs)}"] if node.kwargs else []
     if node.kind == "child":
         function = node.target
     else:
@@ -85,7 +84,7 @@ def _with_dtype(op: Op, dtype: torch.dtype) -> Op:
 
 
 def _only_projected(node: Node | None, users: dict[Node, set[Node | None]]) -> bool:
-    """Whether it is a projection, or reaches nothing else but through dropout. Autocast casts their inputs anyway."""
+    """Whether it is a projection, or a dropout that feeds only projections. Autocast casts their inputs anyway."""
     if node is None or is_projection(node):
         return node is not None
     return node.name.lower() == "dropout" and all(_only_projected(each, users) for each in users.get(node, ()))
@@ -94,27 +93,32 @@ def _only_projected(node: Node | None, users: dict[Node, set[Node | None]]) -> b
 def _fused(
     source: Source, region: Region, packing: Packing | None, down: Node | None, users: dict[Node, set[Node | None]]
 ) -> tuple[list[_Statement], Op]:
-    """Tensors that the op would not treat as PyTorch does, such as two that broadcast, take the module's own steps."""
-    inputs = [packing.whole] if packing else region.inputs
-    op = region.op.with_options(**packing.options) if packing else region.op
+    """The code that replaces a region and `down`, the child that takes its result, if there is one; and the op.
+
+    At each call it picks one of three ways: the module's own steps, for tensors that the op would not treat as PyTorch
+    does, such as two that broadcast; the op and `down` as one recomputing step; or the op alone.
+    """
+    packed = with_packing(region, packing)
+    inputs, op = packed.inputs, packed.op
     if not all(each.child is not None and is_linear(each.child) for each in inputs):
-        op = op.with_options(order="K")  # a later view may count on the order that PyTorch keeps
+        op = op.with_options(order="K")  # PyTorch keeps its input's order in memory, and a later view may need it
     ops, tensor = _ops_by_dtype(region, op), source.constant(Tensor)
     x, y, names = inputs[0].variable, region.steps[-1].variable, [each.variable for each in inputs]
 
     fits = [*(f"type({name}) is {tensor}" for name in names), f"(op := {source.constant(ops)}.get({x}.dtype))"]
     fits += [f"{name}.dtype is {x}.dtype and {name}.shape == {x}.shape" for name in names[1:]] or [f"{x}.ndim"]
     if packing:
-        half = f"({x}.shape[-1] // 2)" if packing.half is None else _literal(source, packing.half)
+        half = f"({x}.shape[-1] // 2)" if packing.half is None else source.literal(packing.half)
         fits.append(f"{x}.shape[-1] == 2 * {half} > 0")
-    if any(map(is_recast, region.steps)) and not all(_only_projected(u, users) for u in users[region.steps[-1]]):
+    if any(map(autocast_may_change, region.steps)) and not all(
+        _only_projected(u, users) for u in users[region.steps[-1]]
+    ):
         fits.append(f"not {source.constant(is_autocast)}({x})")
     width = f"{x}.shape[-1] // {2 if packing else 1}"
     fits += [f"{source.constant(parameter_fits)}({p.variable}, {x}, {width})" for p in region.parameters.values()]
-    parameters = "{" + ", ".join(f"{name!r}: {p.variable}" for name, p in region.parameters.items()) + "}"
+    parameters = source.literal(region.parameters)
 
-    own = [*(packing.steps if packing else []), *region.steps]
-    lines = [f"if not ({' and '.join(fits)}):", *(f" {_replayed(source, step)}" for step in own)]
+    lines = [f"if not ({' and '.join(fits)}):", *(f" {_replayed(source, step)}" for step in packed.steps)]
     if down is not None:
         child, recomputes = down.target, f"{source.constant(_recomputes)}({down.target}, {x})"
         tail = f"{source.constant(dense_tail)}(op, [{', '.join(names)}], {parameters}, {child}.weight, {child}.bias"
@@ -123,7 +127,7 @@ def _fused(
             f" {y}, {down.variable} = None, {tail}, recompute=True)",
         ]
     lines += ["else:", f" {y} = op({', '.join(names)}{f', **{parameters}' if region.parameters else ''})"]
-    reads = [*own[:-1], *(each for step in own for each in step.operands)]
+    reads = [*packed.steps[:-1], *(each for step in packed.steps for each in step.operands)]
     statements = [_Statement(lines, reads)]
     if down is not None:
         statements.append(_Statement([f"if {y} is not None: {_replayed(source, down)}"], down.operands))
@@ -131,7 +135,7 @@ def _fused(
 
 
 def _is_between_projections(region: Region, nodes: Sequence[Node]) -> bool:
-    """A gated formula may also end a module whose second projection is its sibling."""
+    """Or it is gated, follows projections and ends the module: some models keep the down projection outside."""
     root = region.steps[-1]
     follows = all(any(map(is_projection, (each, *each.ancestors))) for each in region.inputs)
     precedes = any(is_projection(node) and root in node.ancestors for node in nodes)
@@ -140,17 +144,17 @@ def _is_between_projections(region: Region, nodes: Sequence[Node]) -> bool:
     return follows and (precedes or (is_gate and root is nodes[-1]))
 
 
-def _owners(nodes: Sequence[Node]) -> set[Node]:
-    """These, and the tensors of which they may be views."""
+def _with_bases(nodes: Sequence[Node]) -> set[Node]:
+    """These tensors, and those of which they may be views."""
     views = [node for node in nodes if not (node.kind == "fact" or is_projection(node) or node.name in FORMULAS)]
-    return {node for node in nodes if node.kind != "fact"}.union(*(_owners(view.operands) for view in views))
+    return {node for node in nodes if node.kind != "fact"}.union(*(_with_bases(view.operands) for view in views))
 
 
 def _may_be_overwritten(region: Region, nodes: list[Node]) -> bool:
-    """By a child that works in place. The op reads its inputs later than the module did, and again in backward."""
+    """Whether a child may change the region's inputs in place. The op reads them later than the module did."""
     later = nodes[nodes.index(region.steps[0]) :]
     given = [each for node in later if node.kind == "child" and not is_projection(node) for each in node.operands]
-    return not _owners(region.inputs).isdisjoint(_owners(given))
+    return not _with_bases(region.inputs).isdisjoint(_with_bases(given))
 
 
 def _regions(trace: Trace, nodes: list[Node], users: dict[Node, set[Node | None]]) -> list[Region]:
@@ -172,8 +176,8 @@ def _regions(trace: Trace, nodes: list[Node], users: dict[Node, set[Node | None]
     return regions
 
 
-def _freeing(statements: list[_Statement], nodes: list[Node]) -> list[str]:
-    """Each result is dropped after its last use, so that no more memory is live than in the module's own code."""
+def _lines_that_free(statements: list[_Statement], nodes: list[Node]) -> list[str]:
+    """The statements' lines, with each tensor set to None after its last use, so that its memory is freed early."""
     last = {node: index for index, statement in enumerate(statements) for node in statement.reads}
     lines = []
     for index, statement in enumerate(statements):
@@ -182,7 +186,7 @@ def _freeing(statements: list[_Statement], nodes: list[Node]) -> list[str]:
     return lines
 
 
-def _result(leaf: Any) -> Any:
+def _node_of_result(leaf: Any) -> Any:
     if type(leaf) is not Value and leaf is not None:
         raise Unreadable("it returns more than tensors")
     return leaf if leaf is None else leaf._node
@@ -190,7 +194,7 @@ def _result(leaf: Any) -> Any:
 
 def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
     watcher, _, returned = traced(source, module, call, fixes_width=False)
-    returned = replaced(returned, _result)
+    returned = map_leaves(returned, _node_of_result)
     results = leaves(returned, Node)
     nodes = without_unused_facts(watcher.trace.nodes, results)
     users = users_of(nodes, results)
@@ -204,12 +208,12 @@ def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
         down = next(iter(nodes[nodes.index(root) + 1 :]), None)
         if down is None or down.child is None or users.get(root) != {down} or (down.args, down.kwargs) != ((root,), {}):
             down = None
-        instead |= {step: [] for step in (*(packing.steps if packing else []), *region.steps, *filter(None, [down]))}
+        instead |= {step: [] for step in (*with_packing(region, packing).steps, *filter(None, [down]))}
         instead[root], op = _fused(source, region, packing, down, users)
         texts.append(described(op))
 
     statements = []
     for node in nodes:
         statements += instead[node] if node in instead else [_Statement([_replayed(source, node)], node.operands)]
-    statements.append(_Statement([f"return {_literal(source, returned)}"], results))
-    return _freeing(statements, nodes), "; ".join(dict.fromkeys(reversed(texts)))
+    statements.append(_Statement([f"return {source.literal(returned)}"], results))
+    return _lines_that_free(statements, nodes), "; ".join(dict.fromkeys(reversed(texts)))

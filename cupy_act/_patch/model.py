@@ -23,7 +23,10 @@ def _require_module(function: str, model: Any) -> None:
 
 
 def _kind_of(module: Module) -> tuple[str | None, bool]:
-    """What to read it as, and whether a failure is worth a line of the report. Only that depends on its name."""
+    """What to read it as, if anything, and whether the report should list it if that fails.
+
+    The class's name decides only the second: an attention module, say, is tried as an MLP, and fails silently.
+    """
     name = type(module).__name__.lower()
     if type(module).forward is Module.forward or type(module).__module__ == "cupy_act.nn":
         return None, False
@@ -44,15 +47,16 @@ def _kind_of(module: Module) -> tuple[str | None, bool]:
 
 def _first_reading(module: Module, kind: str) -> Reading:
     calls = [Call((), {})] if kind in ("experts", "conv") else likely_calls(module)
-    failures = []
+    failures: dict[int, Reading] = {}
     for call in calls:
         if (reading := read(module, kind, call)).is_fused:
             return reading
-        failures.append(reading)
-    return failures[len(calls) // 2 - 1]  # that of the first call with the required arguments alone
+        failures.setdefault(len(call.args), reading)
+    return failures[min(failures)]  # the reason that fits best: that of a call with the required arguments alone
 
 
 def _examine(name: str, module: Module, kinds: Container[Any], report: Report) -> list[Change]:
+    """Reads a module and enters the outcome in the report. Gives the changes that would patch it."""
     kind, is_reported = _kind_of(module)
     if kind is None or kind not in kinds:
         return []
@@ -75,7 +79,7 @@ def patch_model(model: Module, kinds: Container[Any]) -> Report:
     for name, module in model.named_modules():
         try:
             changes += _examine(name, module, kinds, report)
-        except Exception as error:  # a lazy or a scripted module does not even show its weights or its forward
+        except Exception as error:  # a lazy or a scripted module raises when asked for its weights or its forward
             report.skipped[name] = reason_for(error)
     kernelized = [each for each in model.modules() if changes and _uses_hub_kernels(each)]
     _install(changes)
@@ -86,12 +90,12 @@ def patch_model(model: Module, kinds: Container[Any]) -> Report:
 
 
 def _uses_hub_kernels(module: Module) -> bool:
-    """Such a model of Hugging Face resets the `forward` of its modules in each `train` and `eval`."""
+    """Such a Hugging Face model resets its modules' `forward` at each `train` and `eval`, which would unpatch it."""
     return hasattr(type(module), "use_kernels") and bool(module.use_kernels)
 
 
 def _reinstate(model: Module) -> None:
-    """Wherever a patched module has been given its own `forward` back by someone else."""
+    """Puts our `forward` back into each patched module in which another library has reset it."""
     for module in model.modules():
         for place in places_of(module) if MARK in vars(module) else ():
             place.set(vars(module)[MARK])
@@ -103,7 +107,8 @@ def _patched_train(model: Module, /, *args: Any, **kwargs: Any) -> Module:
     return result
 
 
-_patched_train.__module__ = __name__.partition(".")[0]  # as for `_patched_forward`
+# Pickles hold its name and arguments, and must outlive any move of this module.
+_patched_train.__module__ = __name__.partition(".")[0]
 
 
 def _unmark(attributes: dict[str, Any]) -> Any:
@@ -113,6 +118,7 @@ def _unmark(attributes: dict[str, Any]) -> Any:
 
 
 def _install(changes: list[Change]) -> None:
+    """Makes all the changes, or none if it is interrupted."""
     before = [place.get() for place, _ in changes]
     try:
         for place, forward in changes:
@@ -132,7 +138,7 @@ def unpatch_model(model: Module) -> None:
         if getattr(vars(module).get("train"), "func", None) is _patched_train:
             del vars(module)["train"]
         if (forward := _unmark(vars(module))) is not None:
-            forward.is_active = False  # a wrapper may hold it where it cannot be found
+            forward.is_active = False  # in case a wrapper holds it where `places_of` does not look
             for place in places_of(module):
                 if place.get() is forward:
                     place.restore(module)

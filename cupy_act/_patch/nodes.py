@@ -1,4 +1,4 @@
-"""One step of a `forward`."""
+"""`Node`, one step of a traced `forward`, and the tests for whether a step or a module is a projection."""
 
 import dataclasses
 import functools
@@ -8,7 +8,8 @@ from typing import Any, Literal, TypeVar
 import torch
 
 T = TypeVar("T")
-Kind = Literal["input", "weight", "child", "operation", "fact"]  # a fact is no tensor: a size, a dtype, a comparison
+# A "child" is a call of a submodule. A "fact" is about a tensor but is none, such as a size or a dtype.
+Kind = Literal["input", "weight", "child", "operation", "fact"]
 
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum")
 
@@ -17,7 +18,7 @@ _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "einsum")
 class Node:
     kind: Kind
     name: str  # of the operation, however it was spelled
-    variable: str
+    variable: str  # that holds the result in the generated code
     target: Any = None  # a function, a method's name, or a child's variable
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -34,25 +35,25 @@ class Node:
         return set(self.operands).union(*(operand.ancestors for operand in self.operands))
 
 
-def replaced(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Nested arguments, with each leaf changed."""
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested tuples, lists, dicts and slices, with `change` applied to each leaf."""
     if type(tree) in (tuple, list):
-        return type(tree)(replaced(each, change) for each in tree)
+        return type(tree)(map_leaves(each, change) for each in tree)
     if type(tree) is dict:
-        return {key: replaced(each, change) for key, each in tree.items()}
+        return {key: map_leaves(each, change) for key, each in tree.items()}
     if type(tree) is slice:
-        return slice(*replaced((tree.start, tree.stop, tree.step), change))
+        return slice(*map_leaves((tree.start, tree.stop, tree.step), change))
     return change(tree)
 
 
 def leaves(tree: Any, kind: type[T]) -> list[T]:
     found: list[Any] = []
-    replaced(tree, found.append)
+    map_leaves(tree, found.append)
     return [leaf for leaf in found if isinstance(leaf, kind)]
 
 
 def is_linear(module: torch.nn.Module) -> bool:
-    """Adapters and quantised layers have `Linear`'s sizes too."""
+    """Goes by attributes and not by class, so that adapters and quantised layers count too."""
     return hasattr(module, "in_features") and hasattr(module, "out_features")
 
 

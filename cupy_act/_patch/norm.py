@@ -1,4 +1,4 @@
-"""An RMS norm, with or without a gate: its whole `forward` becomes one call."""
+"""Fuses an RMS norm, with or without a gate: its whole `forward` becomes one call."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ from .algebra import normal_form
 from .calls import Call, traced
 from .nodes import Node
 from .pointwise import Formula, is_pointwise
-from .shapes import RESHAPES, is_autocast, is_recast, promoted_dtype
+from .shapes import RESHAPES, autocast_may_change, is_autocast, promoted_dtype
 from .source import UNFUSED, Source, Unreadable
 from .trace import Trace, Value
 
@@ -37,7 +37,7 @@ def _without_ones(shape: Any) -> list[Any]:
 
 
 class _Reader:
-    """Makes one expression of the steps. Views are left out of it, and so must only split the last axis into groups."""
+    """Builds one expression from the steps. It leaves views out, so they may only regroup the last axis."""
 
     def __init__(self, trace: Trace, inputs: list[Node]) -> None:
         self.formula, self._trace = Formula(), trace
@@ -45,7 +45,8 @@ class _Reader:
         self.known = {node: self.formula.add(*leaf) for node, leaf in zip(inputs, (X, UP), strict=False)}
         self.weight: Node | None = None
         self.group_widths = set[int]()
-        self._of_weight, self._means = set[Node](), set[Node]()  # what depends on the weight alone; on means alone
+        self._of_weight = set[Node]()  # the steps that depend on the weight alone
+        self._means = set[Node]()  # the means, and the steps that depend on means alone
 
     def read(self, node: Node) -> None:
         for operand in node.operands:
@@ -77,10 +78,11 @@ class _Reader:
         elif node.name == "rms_norm":
             return self._torch_norm(**_TORCH_RMS_NORM.bind(*node.args, **node.kwargs).arguments)
         elif is_pointwise(node, self._trace.dtypes) and all(self._lines_up(each, shape) for each in tensors):
-            return self.formula.step(node, self.known)
+            return self.formula.add_step(node, self.known)
         raise Unreadable(_NO_NORM)
 
     def _lines_up(self, operand: Node, shape: tuple[Any, ...]) -> bool:
+        """Whether it broadcasts as in a norm: the weight along the rows, a mean along the columns, and no other."""
         own = operand.shape or ()
         if operand in self._of_weight:
             return own == shape[-len(own) :]
@@ -105,17 +107,18 @@ class _Match(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _match(nodes: tuple[Any, ...]) -> _Match | None:
+    """The options with which our norm is this expression, found by trying each that its constants suggest."""
     graph = Graph()
     for node in nodes:
         graph.add(*node)
-    form, added = normal_form(graph, len(nodes) - 1), [0.0, *matching.constants(graph, "add")]
+    form, added = normal_form(graph, len(nodes) - 1), [0.0, *matching.constant_operands(graph, "add")]
     gates: Any = [(None, False, False)]
     if graph.has(UP):
-        gates = itertools.product(matching.functions(graph), (False, True), (False, True))
+        gates = itertools.product(matching.candidate_functions(graph), (False, True), (False, True))
     for (function, is_before, is_swapped), eps, offset in itertools.product(gates, added, added):
         trial = Graph()
         x, gate = (trial.add(*leaf) for leaf in ((UP, X) if is_swapped else (X, UP)))
-        gate = matching.applied(trial, function[0], function[1], gate) if function else trial.add("constant", 1.0)
+        gate = matching.add_function(trial, function[0], function[1], gate) if function else trial.add("constant", 1.0)
         y = parse(trial, _NORMED, {"z": trial("mul", x, gate) if is_before else x, "eps": trial.add("constant", eps)})
         y = y if is_before else trial("mul", y, gate)
         y = trial("mul", y, trial("add", trial.add(*_WEIGHT), offset)) if graph.has(_WEIGHT) else y
@@ -128,7 +131,10 @@ def _match(nodes: tuple[Any, ...]) -> _Match | None:
 
 @functools.lru_cache(maxsize=256)
 def _row_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The leading axes as they lie in memory. Empty if that is in order; None if expanded, or the rows have gaps."""
+    """The axes before the last, from the largest stride down; or () if they are in that order already.
+
+    None if the tensor is expanded, or its last axis is not dense.
+    """
     long = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
     if strides[-1] != 1 or 0 in long:
         return None
@@ -143,7 +149,7 @@ class _Norm:
         self, options: dict[str, Any], groups: int, working: torch.dtype | None, result: torch.dtype, keeps_order: bool
     ) -> None:
         self._groups, self._working, self._result, self._keeps_order = groups, working, result, keeps_order
-        # Made once: a generated token is bound by the host, and most of its calls of an op are norms.
+        # The call text is built once, because decoding is bound by the host, and most of its calls are norms.
         eps, offset = options["eps"], options.get("weight_offset", 0.0)
         if "activation" in options:
             self._call = gated_rms_norm._call(options["activation"], eps, offset, "gate_before_norm" in options)
@@ -201,13 +207,15 @@ def read(source: Source, module: Module, call: Call) -> tuple[list[str], str]:
     groups = (x.shape or ())[-1] // math.prod(reader.group_widths)
     dtype = promoted_dtype(steps[: steps.index(result._node) + 1], {})
     working = torch.promote_types(x.dtype or dtype, dtype)
-    keeps_order = all(step.name != "rms_norm" for step in steps)  # its order depends on the device and the release
+    keeps_order = all(step.name != "rms_norm" for step in steps)  # F.rms_norm's varies with device and release
     norm = _Norm(found.options, groups, None if working == x.dtype else working, dtype, keeps_order)
     arguments = ", ".join("None" if each is None else each.variable for each in (x, gate, reader.weight))
 
     settings = {key: matching.described(v) if key == "activation" else v for key, v in found.options.items()}
     text = f"{'gated_' if gate else ''}rms_norm({', '.join(f'{key}={value}' for key, value in settings.items())})"
     lines = [f"return {source.constant(norm)}({arguments})"]
-    if any(is_recast(step) and promoted_dtype(steps[: i + 1], {}).itemsize == 2 for i, step in enumerate(steps)):
+    if any(
+        autocast_may_change(step) and promoted_dtype(steps[: i + 1], {}).itemsize == 2 for i, step in enumerate(steps)
+    ):
         lines.insert(0, f"if {source.constant(is_autocast)}({x.variable}): return UNFUSED")
     return lines, text + (f" in {groups} groups" if groups > 1 else "")

@@ -16,13 +16,13 @@ from .rebinding import contents
 
 
 class Place:
-    """An attribute of an object, or with no name a closure's cell."""
+    """Something that holds a `forward`: an object's attribute, or a closure's cell if there is no name."""
 
     def __init__(self, holder: Any, name: str | None = None) -> None:
         self._holder, self._name = holder, name
 
     def get(self) -> Any:
-        """None where the module has no `forward` but its class's."""
+        """What it holds. None if nothing, as for a module that uses its class's `forward`."""
         return contents(self._holder) if self._name is None else vars(self._holder).get(self._name)
 
     def set(self, forward: Any) -> None:
@@ -45,6 +45,7 @@ def _is_own(module: Module, forward: Any) -> bool:
 
 
 def _inside(module: Module, wrapper: Any) -> list[Place]:
+    """The places in which a wrapper may keep the `forward` that it wraps."""
     if inspect.isfunction(wrapper):
         return [Place(cell) for cell in wrapper.__closure__ or ()]
     if isinstance(wrapper, functools.partial):
@@ -55,7 +56,7 @@ def _inside(module: Module, wrapper: Any) -> list[Place]:
 
 
 def places_of(module: Module) -> list[Place]:
-    """Empty if the `forward` has been replaced, and not just wrapped."""
+    """The places that hold the module's own `forward`, or ours. Empty if another one has replaced it."""
     pending, found, seen = [Place(module, "forward")], [], set[int]()
     if "forward" not in vars(module):
         return pending

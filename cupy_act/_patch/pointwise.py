@@ -47,12 +47,13 @@ def _softplus(input: Any, beta: float = 1, threshold: float = _SOFTPLUS_THRESHOL
 
 
 def _prelu(input: Node, weight: Node) -> str | None:
-    """Its slopes run along axis 1."""
+    """Its slopes run along axis 1, and an op's along the last. They agree for a matrix, or a single slope."""
     is_by_column = weight.shape in ((), (1,)) or len(input.shape or ()) == 2
     return "where(input > 0, input, weight * input)" if is_by_column else None
 
 
-# Each has the operation's signature, and gives a formula of those names, or None if the call is not pointwise.
+# Each rule has the signature of PyTorch's operation. It gives a formula in the names of those parameters, or None if
+# the call is not pointwise.
 FORMULAS: dict[str, Callable[..., str | None]] = {
     **{name: _unary(f"{name}(input)") for name in expressions.FUNCTIONS},
     **{name: _binary(f"input {sign} other") for name, sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()},
@@ -96,21 +97,21 @@ _SIGNATURES = {name: inspect.signature(rule) for name, rule in FORMULAS.items()}
 
 
 class Formula(expressions.Graph):
-    """In its arithmetic a condition counts as 1 or 0, as in x * (x > 0)."""
+    """An expression in whose arithmetic a condition counts as 1 or 0, as it does in PyTorch's x * (x > 0)."""
 
     def __call__(self, kind: str, *given: int | float) -> int:
         conditions = expressions.conditions_taken_by(kind)
-        return super().__call__(kind, *given[:conditions], *map(self.number, given[conditions:]))
+        return super().__call__(kind, *given[:conditions], *map(self._as_number, given[conditions:]))
 
-    def number(self, operand: Any) -> Any:
+    def _as_number(self, operand: Any) -> Any:
         is_condition = isinstance(operand, int) and self.nodes[operand][0] in expressions.CONDITIONS
         return self("where", operand, 1.0, 0.0) if is_condition else operand
 
-    def step(self, node: Node, known: Mapping[Node, int]) -> int:
-        """Adds a pointwise step whose operands are known."""
+    def add_step(self, node: Node, known: Mapping[Node, int]) -> int:
+        """Adds a pointwise step, and gives its node. `known` has the node of each of its operands."""
         if node.name == "to":
-            return self.number(known[node.args[0]])
-        text, operands = _bound(node) or ("", {})
+            return self._as_number(known[node.args[0]])
+        text, operands = _formula_of(node) or ("", {})
         names = {
             name: known[value] if isinstance(value, Node) else self.add("constant", float(value))
             for name, value in operands.items()
@@ -118,7 +119,7 @@ class Formula(expressions.Graph):
         return parse(self, text, names)
 
 
-def _bound(node: Node) -> tuple[str, dict[str, Any]] | None:
+def _formula_of(node: Node) -> tuple[str, dict[str, Any]] | None:
     """The step's formula, and the tensor or number for each name in it."""
     if node.kind != "operation" or node.name not in FORMULAS:
         return None
@@ -137,12 +138,12 @@ def _bound(node: Node) -> tuple[str, dict[str, Any]] | None:
 
 
 def is_pointwise(node: Node, dtypes: set[torch.dtype]) -> bool:
-    """`dtypes` are those to which a cast is only a change of precision."""
+    """Whether a formula can hold the step. A cast counts only if it is to one of `dtypes`, or to a tensor's dtype."""
     if node.kind == "operation" and node.name == "to":
         dtype = node.args[-1]
         is_float = dtype.name == "dtype" if isinstance(dtype, Node) else dtype in dtypes and dtype.is_floating_point
         return len(node.args) == 2 and not node.kwargs and is_float
-    if (bound := _bound(node)) is None:
+    if (bound := _formula_of(node)) is None:
         return False
     operands = list(bound[1].values())
     conditions = 1 if node.name == "where" else len(operands) if node.name in _CONNECTIVES else 0

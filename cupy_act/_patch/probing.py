@@ -10,10 +10,10 @@ from torch import Tensor
 _TOLERANCE = 1e-4  # of a row's largest value, in float32
 
 
-def apart(probe: Callable[[torch.Generator], None]) -> None:
-    """Runs it in a thread of its own, which has none of the caller's modes: autocast, fake tensors, a checkpoint's log.
+def run_isolated(probe: Callable[[torch.Generator], None]) -> None:
+    """Runs it in a new thread, where none of the caller's modes is on: autocast, fake tensors, checkpointing.
 
-    It gets a generator, so that the caller's random numbers stay as they are.
+    It gets a generator of its own, so that the caller's random numbers stay as they are.
     """
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""A copy of a function in which some globals are other objects. The Python module, which all models share, is kept."""
+"""Copies a function with some of its globals replaced. Its Python module, which other models share, is untouched."""
 
 import dis
 import inspect
@@ -10,7 +10,7 @@ from torch.nn import Module
 
 
 class _Overlay(dict[str, Any]):
-    """Any other name is looked up when it is used, so that later changes to the Python module count."""
+    """The copy's globals: the replaced names, and for any other the present value in the Python module."""
 
     def __init__(self, own: dict[str, Any], real: dict[str, Any]) -> None:
         super().__init__(own, __builtins__=real["__builtins__"], __name__=real["__name__"])
@@ -27,7 +27,7 @@ def contents(cell: types.CellType) -> Any:
         return None
 
 
-def function_of(thing: Any) -> Any:
+def function_in(thing: Any) -> Any:
     """The function itself, or the one that the `kernels` package has wrapped in a module. Otherwise None."""
     if isinstance(thing, Module):
         inner = [each for each in map(contents, type(thing).forward.__closure__ or ()) if inspect.isfunction(each)]
@@ -36,7 +36,10 @@ def function_of(thing: Any) -> Any:
 
 
 def with_globals(function: Any, substitute: Callable[[dict[str, Any], str], Any]) -> Any:
-    """None if `substitute` has nothing for any global of the function. Its decorators stay around the copy."""
+    """A copy of the function, within copies of its decorators, in which `substitute(globals, name)` replaces globals.
+
+    Where that gives None, the global stays. The result is None if all stay, or if no faithful copy can be made.
+    """
     code, names, cells = function.__code__, function.__globals__, function.__closure__
     if (wrapped := getattr(function, "__wrapped__", None)) is not None:
         holds = [contents(cell) is wrapped for cell in cells or ()]
@@ -48,7 +51,7 @@ def with_globals(function: Any, substitute: Callable[[dict[str, Any], str], Any]
         # The copy's assignment to a global would not reach the Python module.
         if not own or any(each.opname == "STORE_GLOBAL" for each in dis.get_instructions(code)):
             return None
-        code, names = code.replace(), _Overlay(own, names)  # Python specialises a code object for its globals
+        code, names = code.replace(), _Overlay(own, names)  # new code: Python caches look-ups of globals in it
     copy = types.FunctionType(code, names, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

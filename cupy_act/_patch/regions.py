@@ -1,4 +1,4 @@
-"""A region: pointwise steps that one op can do, because only the last one's result is used elsewhere."""
+"""Finds *regions*: runs of pointwise steps that one op can replace, since only the last result is used elsewhere."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,18 +17,18 @@ from .trace import Trace
 
 
 class Packing(NamedTuple):
-    """How a gate and an up lie in one tensor."""
+    """How the module splits one tensor into a region's two inputs. The op can take that tensor whole instead."""
 
     whole: Node
-    steps: list[Node]  # that take it apart
+    steps: list[Node]  # the chunk, split or slices
     options: dict[str, Any]
-    half: int | Node | None  # the width at which it is cut, which must be half of its own
+    half: int | Node | None  # the column at which it is cut, if the code names one; fusing needs the middle
 
 
 @dataclasses.dataclass
 class Region:
     steps: list[Node]
-    inputs: list[Node]  # as the op takes them
+    inputs: list[Node]  # in the op's order: the gate first
     parameters: dict[str, Node]
     op: Op
 
@@ -47,7 +47,7 @@ def without_unused_facts(nodes: list[Node], results: list[Node]) -> list[Node]:
 
 
 def users_of(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, set[Node | None]]:
-    """None stands for the caller."""
+    """For each node, the steps that read it. None among them means that the `forward` returns it."""
     users: dict[Node, set[Node | None]] = {node: {None} for node in results}
     for node in nodes:
         for operand in node.operands:
@@ -60,6 +60,7 @@ def _operands_of(steps: list[Node]) -> list[Node]:
 
 
 def region_ending_at(root: Node, trace: Trace, nodes: Sequence[Node], users: dict[Node, set[Node | None]]) -> Region:
+    """The longest region whose last step is `root`. Raises if no op can compute it."""
     members: set[Node | None] = {root}
     for node in reversed(nodes[: nodes.index(root)]):
         if node in users and users[node] <= members and (node.name == "dtype" or is_pointwise(node, trace.dtypes)):
@@ -80,7 +81,7 @@ def region_ending_at(root: Node, trace: Trace, nodes: Sequence[Node], users: dic
     known |= {each: formula.add("parameter", position) for position, each in enumerate(weights)}
     for step in steps:
         if step.name != "dtype":
-            known[step] = formula.step(step, known)
+            known[step] = formula.add_step(step, known)
     op, is_swapped = op_of(formula, known[root], list(parameters))
     if op.is_gated != (len(inputs) == 2):
         raise Unreadable("its formula takes a dtype from another tensor")
@@ -98,11 +99,8 @@ def _last_axis_slice(node: Node) -> tuple[Any, Any, Any] | None:
 
 def _cut(whole: Node, split: Node) -> tuple[bool, Any]:
     """Whether `split` makes two parts along the last axis, and the width of the first if it is given."""
-    size, dim = (
-        *split.args[1:],
-        *(split.kwargs[key] for key in sorted(split.kwargs, key=lambda key: key == "dim")),
-        0,
-    )[:2]
+    by_keyword = [value for key, value in split.kwargs.items() if key != "dim"]  # the size, which has several names
+    size, dim = (*split.args[1:], *by_keyword, split.kwargs.get("dim", 0))[:2]
     is_last = dim == -1 or (whole.shape is not None and dim == len(whole.shape) - 1)
     if split.name == "chunk":
         return is_last and size == 2, None
@@ -129,3 +127,11 @@ def packing_of(region: Region) -> Packing | None:
         if first and first[1] is not None and (first, second) == ((0, first[1], 1), (first[1], None, 1)):
             return Packing(whole, parts, {"gate_first": gate_first}, first[1])
     return None
+
+
+def with_packing(region: Region, packing: Packing | None) -> Region:
+    """The region extended by the steps that split its inputs, so that its op takes the whole tensor."""
+    if packing is None:
+        return region
+    op = region.op.with_options(**packing.options)
+    return Region([*packing.steps, *region.steps], [packing.whole], region.parameters, op)

@@ -14,7 +14,7 @@ from .pointwise import CONDITIONS, FORMULAS
 Shape = tuple[Any, ...]
 
 
-def inferred(node: Node) -> Shape | None:
+def inferred_shape(node: Node) -> Shape | None:
     shapes = [operand.shape for operand in node.operands if operand.kind != "fact"]
     if not shapes or None in shapes:
         return None
@@ -24,8 +24,8 @@ def inferred(node: Node) -> Shape | None:
     if node.name in ("to", "contiguous", "rms_norm", "prelu", "dropout"):
         return shapes[0]
     try:
-        return RESHAPES.get(node.name, _RULES.get(node.name))(shapes[0], *node.args[1:], **node.kwargs)  # type: ignore[misc]
-    except (TypeError, IndexError, ZeroDivisionError):  # no rule, or arguments that it does not know
+        return _RULES[node.name](shapes[0], *node.args[1:], **node.kwargs)
+    except (LookupError, TypeError, ZeroDivisionError):  # no rule, or arguments that it does not know
         return None
 
 
@@ -72,21 +72,33 @@ RESHAPES: dict[str, Any] = {
     "unflatten": _unflatten,
     "squeeze": _squeeze,
 }
-_RULES: dict[str, Any] = {"mean": _mean}
+_RULES: dict[str, Any] = {**RESHAPES, "mean": _mean}
 
 
 def known_dtype(node: Node) -> torch.dtype | None:
-    """Only of a cast: under autocast, that of arithmetic is not known."""
+    """The dtype of a cast's result. That of any other step may depend on autocast, so it is None."""
     is_cast = node.name == "to" and len(node.args) == 2 and isinstance(node.args[1], torch.dtype)
     return node.args[1] if is_cast else None
 
 
-_RECAST = ("pow", "square", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "softplus", "prelu", "rms_norm")
+_CAST_BY_AUTOCAST = (
+    "pow",
+    "square",
+    "rsqrt",
+    "reciprocal",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "softplus",
+    "prelu",
+    "rms_norm",
+)
 
 
-def is_recast(step: Node) -> bool:
-    """Whether autocast may give its result another dtype. A number over a tensor is a `reciprocal`."""
-    return step.name in _RECAST or (step.name == "truediv" and not isinstance(step.args[0], Node))
+def autocast_may_change(step: Node) -> bool:
+    """Whether autocast may give the step's result another dtype. PyTorch runs `1 / x` as a `reciprocal`."""
+    return step.name in _CAST_BY_AUTOCAST or (step.name == "truediv" and not isinstance(step.args[0], Node))
 
 
 def is_autocast(x: torch.Tensor) -> bool:
@@ -94,7 +106,7 @@ def is_autocast(x: torch.Tensor) -> bool:
 
 
 def promoted_dtype(steps: Iterable[Node], given: dict[Node, torch.dtype]) -> torch.dtype:
-    """PyTorch's dtype for the last of some steps of arithmetic, from those of the tensors that come from outside."""
+    """The dtype of the last step's result without autocast. `given` overrides the dtypes of the steps' inputs."""
     dtypes = dict(given)
 
     def dtype_of(thing: Any) -> Any:
@@ -108,7 +120,7 @@ def promoted_dtype(steps: Iterable[Node], given: dict[Node, torch.dtype]) -> tor
             dtype = torch.bool
         elif step.name == "rms_norm":
             dtype = dtype_of(tensors[0])
-        else:  # a tensor of rank 0 yields to the others
+        else:  # in PyTorch's promotion, a tensor of rank 0 counts only if all have rank 0
             ranked = [each for each in tensors if each.shape != () and dtype_of(each) != torch.bool]
             dtype = functools.reduce(torch.promote_types, map(dtype_of, ranked or tensors))
         dtypes[step] = dtype

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .nodes import Node
+
 STALE = object()  # a guard has failed, so the reading says nothing about this call
 UNFUSED = object()  # the guards hold, and the call is for the module's own forward
 
@@ -54,7 +56,10 @@ def _factory(text: str) -> Callable[..., Any]:
 
 
 class Source:
-    """A *path* is an expression that finds a value again at each call, starting from `m`, `args` or `kwargs`."""
+    """A reading's source text while it is being written: each method adds a variable, a constant or a guard.
+
+    A *path* is an expression that finds a value again at each call, starting from `m` (the module), `args` or `kwargs`.
+    """
 
     def __init__(self) -> None:
         self._constants: dict[int, tuple[str, Any]] = {}
@@ -62,20 +67,34 @@ class Source:
         self._guards: dict[str, None] = {}
         self._numbers = itertools.count()
 
-    def variable(self) -> str:
+    def new_variable(self) -> str:
         return f"v{next(self._numbers)}"
 
     def constant(self, value: Any) -> str:
+        """An expression for this very object: a literal, or a name that is bound to it."""
         if type(value) in (*_SINGLETONS, int, str):
             return "..." if value is ... else repr(value)
         return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
+
+    def literal(self, tree: Any) -> str:
+        """An expression for nested arguments, in which a node stands for its variable."""
+        if isinstance(tree, Node):
+            return tree.variable
+        if type(tree) in (tuple, list):
+            items = "".join(f"{self.literal(each)}, " for each in tree)
+            return f"({items})" if type(tree) is tuple else f"[{items}]"
+        if type(tree) is dict:
+            return "{" + ", ".join(f"{self.literal(key)}: {self.literal(each)}" for key, each in tree.items()) + "}"
+        if type(tree) is slice:
+            return f"slice{self.literal((tree.start, tree.stop, tree.step))}"
+        return self.constant(tree)
 
     def fetch(self, path: str) -> str:
         """A variable with the path's value."""
         if path.isidentifier():
             return path
         if path not in self._variables:
-            self._variables[path] = self.variable()
+            self._variables[path] = self.new_variable()
             self._guards[f"{self._variables[path]} = {path}"] = None
         return self._variables[path]
 
@@ -94,7 +113,7 @@ class Source:
         self.require(f"{path} is {self.constant(value)}")
 
     def require_equal(self, path: str, value: Any) -> Any:
-        """Gives the value, which must be plain."""
+        """Guards that the path still has this value, which must be plain, and gives the value back."""
         if type(value) in _SINGLETONS:
             self.require_same(path, value)
         else:
@@ -103,6 +122,7 @@ class Source:
         return value
 
     def function(self, steps: Sequence[str], *, is_guarded: bool = True) -> Callable[..., Any]:
+        """Compiles the guards followed by `steps`. Without `is_guarded`, it only fetches their variables first."""
         guards = [line for line in self._guards if is_guarded or not line.startswith("if ")]
         names, values = [name for name, _ in self._constants.values()], [v for _, v in self._constants.values()]
         lines = [

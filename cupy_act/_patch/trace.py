@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from .._frameworks.torch import internals
 from .._nn.arguments import FLOATS
 from . import shapes
-from .nodes import Kind, Node, is_projection, leaves, replaced
+from .nodes import Kind, Node, is_projection, leaves, map_leaves
 from .pointwise import FORMULAS
 from .source import Source, Unreadable, is_plain
 
@@ -34,22 +34,23 @@ class Trace:
     def __init__(self, source: Source, *, allows_copies: bool = False) -> None:
         self.source, self.nodes, self._allows_copies = source, list[Node](), allows_copies
         self._written = set[Node]()
-        self.dtypes = {torch.float32, torch.float64}  # a cast to any other is a rounding that a formula must keep
+        # Fusing may drop a cast to these, or to the dtype of an input or a weight. Any other is a rounding on purpose.
+        self.dtypes = {torch.float32, torch.float64}
 
     def leaf(self, kind: Kind, path: str, shape: tuple[Any, ...] | None, dtype: torch.dtype | None) -> "Value":
         self.dtypes |= {dtype} if dtype and dtype in FLOATS else set()
         return Value(self, Node(kind, kind, self.source.fetch(path), shape=shape, dtype=dtype))
 
     def add(self, kind: Kind, name: str, target: Any, /, *args: Any, **kwargs: Any) -> "Value":
-        node = Node(kind, name, self.source.variable(), target, *replaced((args, kwargs), _argument))
+        node = Node(kind, name, self.source.new_variable(), target, *map_leaves((args, kwargs), _argument))
         if kind == "operation":
-            node.shape = shapes.inferred(node)
+            node.shape = shapes.inferred_shape(node)
             node.dtype = shapes.known_dtype(node)
         self.nodes.append(node)
         return Value(self, node)
 
     def call(self, name: str, target: Any, /, *args: Any, **kwargs: Any) -> "Value":
-        """A function of PyTorch, an operator or a tensor's method."""
+        """Records a call of a PyTorch function, a Python operator or a tensor's method."""
         operands = leaves((args, kwargs), Value)
         if not operands or name in _READS_VALUES or "out" in kwargs:
             raise Unreadable(f"it calls {name}, which cannot be followed")
@@ -68,7 +69,7 @@ class Trace:
         return self.add("fact" if is_fact else "operation", name, target, *args, **kwargs)
 
     def in_place(self, name: str, target: Any, value: "Value", /, *args: Any, **kwargs: Any) -> "Value":
-        """It is recorded as a new tensor, which is right only where nothing else can share the old one's memory."""
+        """Records an in-place step as one that makes a new tensor. Raises if anything else could see the change."""
         users = [node for node in self.nodes if value._node in node.operands and node.kind != "fact"]
         if name not in FORMULAS or not all(map(self._has_own_memory, [value._node, *users])):
             raise Unreadable("it changes a tensor in place that may be shared")
@@ -117,6 +118,7 @@ class Value:
         node, trace = self._node, self._trace
         if node.shape is None:
             return trace.add("fact", "shape", getattr, self, "shape")
+        # Each unknown size becomes a fact, once, so that two reads of it are known to be equal.
         node.shape = tuple(
             trace.add("fact", "size", "size", self, axis - len(node.shape))._node if size is None else size
             for axis, size in enumerate(node.shape)
@@ -154,7 +156,7 @@ class Value:
         return self._trace.call("getitem", operator.getitem, self, index)
 
     def __iter__(self) -> Iterator["Value"]:
-        """Only `a, b = value` tells how many items there are."""
+        """Only for `a, b = value`, where the caller's bytecode tells how many items there are."""
         caller = sys._getframe(1)
         opcode, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
         if dis.opname[opcode] != "UNPACK_SEQUENCE":

@@ -1,7 +1,7 @@
-"""Runs a `forward` where all that it can reach is watched: its module, its arguments, its globals and its closure.
+"""Runs a `forward` with stand-ins for all that it can reach: its module, its arguments, its globals and its closure.
 
-Whatever it reads becomes a guard, and whatever it does to a tensor becomes a step of the trace. It can change nothing,
-and call nothing but Python functions, which are watched alike, `math` and PyTorch's operations.
+Whatever it reads becomes a guard, and whatever it does to a tensor becomes a step of the trace. It cannot change
+anything. It may call only `math`, PyTorch's operations, and Python functions, which are then run in the same way.
 """
 
 import builtins
@@ -37,14 +37,14 @@ _MISSING = object()
 
 
 def _is_decidable(left: dis.Instruction, right: dis.Instruction) -> bool:
-    """Whether `left is right` is the same with stand-ins, which cannot notice the comparison and add a guard."""
+    """Whether `left is right` has its real answer on stand-ins. No object can intercept `is`, so few forms do."""
     is_setting = left.opname == "LOAD_ATTR" and left.argval not in FACTS
     return right.opname == "LOAD_CONST" and (right.argval is None or is_setting)
 
 
 @functools.lru_cache(maxsize=1024)
 def _survey(code: types.CodeType) -> tuple[str | None, bool]:
-    """Why the code must not be run, and whether it asks if something is None, which a stand-in cannot notice."""
+    """The reason why the code cannot be read, if any, and whether it may test something for None."""
     reason, asks_for_none = None, False
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for index, instruction in enumerate(instructions):
@@ -54,18 +54,20 @@ def _survey(code: types.CodeType) -> tuple[str | None, bool]:
         if instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars:
             reason = "it assigns to a variable outside itself"
         asks_for_none |= instruction.opname == "IS_OP" or instruction.opname.endswith("_NONE")
-    inner = [_survey(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return next(filter(None, [reason, *(r for r, _ in inner)]), None), asks_for_none or any(a for _, a in inner)
+    for inner_reason, inner_asks in [_survey(each) for each in code.co_consts if isinstance(each, types.CodeType)]:
+        reason, asks_for_none = reason or inner_reason, asks_for_none or inner_asks
+    return reason, asks_for_none
 
 
 @functools.cache
 def _operations() -> set[int]:
+    """The ids of PyTorch's functions."""
     spaces = (torch, F, torch.special)
     return {id(each) for space in spaces for each in vars(space).values() if inspect.isroutine(each)}
 
 
 class Spy:
-    """Stands for an object that is neither a tensor nor plain data."""
+    """Stands for an object that is neither a tensor nor plain data, and tells the watcher of each use."""
 
     __slots__ = ("_spied",)
     _spied: tuple["Watcher", Any, str]
@@ -119,6 +121,8 @@ def _real(thing: Any) -> Any:
 
 
 class _Globals(dict[str, Any]):
+    """A function's globals as stand-ins, with only those builtins that have no side effect."""
+
     def __init__(self, watcher: "Watcher", real: dict[str, Any]) -> None:
         super().__init__(__builtins__={})
         self._watcher, self._real = watcher, real
@@ -141,16 +145,16 @@ class Watcher:
         self.source, self.trace = source, Trace(source, allows_copies=allows_copies)
         self._seen: dict[int, tuple[Any, str, Any]] = {}
         self._asks_for_none = self._may_get_none = False
-        # By id: the modules that have run unwatched, and the tensors that these cannot have replaced.
-        self._called, self._lasting = set[int](), set[int]()
+        self._called = set[int]()  # ids of the children that are called as a whole, and so may change their own state
+        self._registered = set[int]()  # ids of the parameters and buffers that were read
 
     def watch(self, real: Any, path: str) -> Any:
         """What the `forward` gets in the place of `real`."""
         source = self.source
         if is_plain(real):
             return source.require_equal(path, real)
-        is_loose = isinstance(real, Tensor) and not isinstance(real, Parameter) and id(real) not in self._lasting
-        if is_loose and self._called:
+        is_weight = isinstance(real, Parameter) or id(real) in self._registered
+        if isinstance(real, Tensor) and not is_weight and self._called:
             raise Unreadable("it reads a tensor that a child may have just stored")
         path = source.fetch(path)
         if id(real) in self._seen:
@@ -166,7 +170,7 @@ class Watcher:
             if inspect.isfunction(real) or inspect.isbuiltin(real) or isinstance(real, type | types.ModuleType):
                 if path != source.constant(real):
                     source.require_same(path, real)
-            elif path != "m":  # FSDP and parametrisations give a module a subclass, and its methods are guarded anyway
+            elif path != "m":  # FSDP and parametrisations swap m's class; its methods get guards of their own
                 source.require_same(f"type({path})", type(real))
             stand_in = Spy(self, real, path)
         self._seen[id(real)] = real, path, stand_in
@@ -185,14 +189,14 @@ class Watcher:
             function: Any = member if is_method else member.fget
             method = functools.partial(self.run, function, self.watch(real, path))
             return method if is_method else method()
-        # Guards fetch every value before the first step, so too early for what a child's call leaves behind.
+        # A reading fetches all values before its first step, so it would miss what the child's call stores.
         if id(real) in self._called and name not in (*real._parameters, *real._modules, "in_features", "out_features"):
             raise Unreadable(f"it reads {name} of a child that it has just called")
         if (value := getattr(real, name, _MISSING)) is _MISSING:
             source.require(f"not hasattr({path}, {name!r})")
             raise AttributeError(name)
         if isinstance(real, Module) and name in (*real._parameters, *real._buffers):
-            self._lasting.add(id(value))
+            self._registered.add(id(value))
         return self.watch(value, source.attribute(path, name))
 
     def item(self, real: Any, path: str, key: Any) -> Any:
@@ -234,7 +238,7 @@ class Watcher:
         if reason:
             raise Unreadable(reason)
         self._asks_for_none |= asks_for_none
-        self._check_none()
+        self._refuse_none_test()
 
         def own(value: Any) -> Any:
             return value if is_plain(value) else self.watch(value, self.source.constant(value))
@@ -249,7 +253,8 @@ class Watcher:
         copy.__kwdefaults__ = {name: own(value) for name, value in (function.__kwdefaults__ or {}).items()}
         return copy(*args, **kwargs)
 
-    def _check_none(self) -> None:
+    def _refuse_none_test(self) -> None:
+        """A child's result is always traced as a tensor, so a test of it for None could take the wrong branch."""
         if self._asks_for_none and self._may_get_none:
             raise Unreadable("it may branch on whether a child returns None")
 
@@ -264,10 +269,11 @@ class Watcher:
         if is_linear(child) and (operands := value._node.operands) and operands[0].shape:
             value._node.shape = (None,) * len(operands[0].shape)
         self._may_get_none |= not (is_projection or type(child).__module__.startswith("torch.nn."))
-        self._check_none()
+        self._refuse_none_test()
         return value
 
     def _inlined(self, child: Module, path: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Value | None:
+        """Traces the child's own steps if all are pointwise. Otherwise it undoes the attempt, and gives None."""
         if type(child).__call__ is not Module.__call__ or any(map(projects, child.modules())):
             return None
         if self.trace.has_hooks(child, path):
@@ -281,13 +287,12 @@ class Watcher:
             result = self.attribute(child, path, "forward")(*args, **kwargs)
         except Exception:
             result = None
+        self._asks_for_none, self._may_get_none = flags
         steps = [node for node in nodes[start:] if node.kind != "fact"]
         if type(result) is Value and all(is_pointwise(node, self.trace.dtypes) for node in steps):
-            self._asks_for_none, self._may_get_none = flags
             return result
         # Facts about earlier tensors stay, since their shapes may now refer to them.
         nodes[start:] = [node for node in nodes[start:] if node.kind == "fact" and node.ancestors.isdisjoint(steps)]
-        self._asks_for_none, self._may_get_none = flags
         for value, node in before:
             value._node = node
         return None

@@ -11,18 +11,17 @@ import torch
 from torch import Tensor
 
 from ..._core.dtypes import name_of
-from ..._core.results import PARAMETER
 from ..._frameworks import constant
 from ..._frameworks.constants import is_dynamo
 from ..._frameworks.torch import internals
 from ..._ops.formats import FP8
 from ..._ops.op import Op
 from ..._ops.recipe import recipe_of
-from ..arguments import working_dtype
+from ..arguments import Tensors, prefixed, working_dtype
 from ..products import is_transposed
 from ..steps import is_traced
 from . import passes
-from .passes import Settings, Tensors, padded_rows, settings_of
+from .passes import Settings, padded_rows, settings_of
 from .product import ALIGNMENT, BLOCK, CODE
 
 
@@ -47,7 +46,7 @@ def _sets_option(op_text: str, /, names: tuple[str, ...]) -> bool:
     return any(name in recipe_of(op_text).options for name in names)
 
 
-def _text(layer: str, /, dtype: torch.dtype, **fields: Any) -> str:
+def _settings_text(layer: str, /, dtype: torch.dtype, **fields: Any) -> str:
     return json.dumps({"layer": layer, "dtype_name": name_of(dtype), **fields}, sort_keys=True, separators=(",", ":"))
 
 
@@ -55,7 +54,7 @@ def fp8_mlp(layer: str, x: Tensor, op: Op, parameters: Tensors, weights: Tensors
     """Under autocast nothing is cast: x and the weights are quantised as they are."""
     down = weights["down_proj"]
     fp8 = checked_format(layer, fp8, op, down.shape[0], down.shape[1])
-    tensors = {"x": x, **weights, **{PARAMETER + name: tensor for name, tensor in parameters.items()}}
+    tensors = {"x": x, **weights, **prefixed(parameters)}
     for name, tensor in tensors.items():
         if hasattr(tensor, "placements"):
             raise TypeError(f"{layer}: with fp8, {name} must not be a DTensor; fully_shard the layer, or drop fp8")
@@ -70,7 +69,7 @@ def fp8_mlp(layer: str, x: Tensor, op: Op, parameters: Tensors, weights: Tensors
     trained = [name for name, tensor in tensors.items() if tensor.requires_grad] if torch.is_grad_enabled() else []
     fields = {"op_text": op._text, "block": fp8.block, "pow2": fp8.pow2, "amax_floor": fp8.amax_floor}
     fields |= {"dtype": working_dtype(x), "names": tuple(tensors), "trained": tuple(trained), "recompute": recompute}
-    text = constant(_text, layer, {**fields, "joins": _can_join(op, weights, fp8)})
+    text = constant(_settings_text, layer, {**fields, "joins": _can_join(op, weights, fp8)})
     if is_traced(x) or is_traced(down):
         return _FORWARD(text, list(tensors.values()))[0]
     if trained:
@@ -79,9 +78,9 @@ def fp8_mlp(layer: str, x: Tensor, op: Op, parameters: Tensors, weights: Tensors
 
 
 def _can_join(op: Op, weights: Tensors, fp8: FP8) -> bool:
-    """Whether gate_proj and up_proj can be quantised into one matrix. That spares the sum of two gradients of x."""
+    """Whether gate_proj and up_proj can be quantised into one matrix, so that one product serves both."""
     if "gate_proj" not in weights or fp8.block == "row" or weights["gate_proj"].shape[0] % BLOCK != 0:
-        return False  # they would share scales
+        return False  # joined, the two would share scales
     kinds = [
         [
             (each.dtype, each.requires_grad)
@@ -95,12 +94,12 @@ def _can_join(op: Op, weights: Tensors, fp8: FP8) -> bool:
     return kinds[0] == kinds[1] and are_dense and not is_packed_otherwise
 
 
-def _remember(ctx: Any, text: str, tensors: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
+def _save_for_backward(ctx: Any, text: str, tensors: Sequence[Tensor], kept: Sequence[Tensor]) -> None:
     ctx.text, ctx.x_dtype = text, tensors[0].dtype
     ctx.save_for_backward(*tensors[1:], *kept)
 
 
-def _named(settings: Settings, saved: Sequence[Tensor]) -> Tensors:
+def _saved_by_name(settings: Settings, saved: Sequence[Tensor]) -> Tensors:
     return dict(zip([*settings.names[1:], *settings.kept], saved, strict=True))
 
 
@@ -114,7 +113,7 @@ def _gradients(ctx: Any, dy: Tensor, needed: Sequence[bool]) -> list[Tensor | No
             f"{settings.layer}: {unprepared[0]} needed no gradient when this program was traced, "
             "so fp8 has kept nothing for one; trace it again"
         )
-    if settings.joins:  # whoever wants one half gets both
+    if settings.joins:  # one product gives the gradients of both projections
         halves = [(f"gate_proj{kind}", f"up_proj{kind}") for kind in ("", "_bias")]
         both = {name for pair in halves if not set(pair).isdisjoint(wanted) for name in pair}
         wanted = [name for name in settings.names if name in wanted or name in both]
@@ -123,7 +122,7 @@ def _gradients(ctx: Any, dy: Tensor, needed: Sequence[bool]) -> list[Tensor | No
             raise TypeError(f"{settings.layer}: with fp8 there is no is_grads_batched; take one gradient at a time")
         results = _BACKWARD(ctx.text, dy, list(ctx.saved_tensors), ",".join(wanted), ctx.x_dtype)
     else:
-        saved = _named(settings, ctx.saved_tensors)
+        saved = _saved_by_name(settings, ctx.saved_tensors)
         internals.release_saved_tensors(ctx)
         results = passes.backward(settings, dy, saved, wanted, ctx.x_dtype)
     found = dict(zip(settings.gradient_names(wanted), results, strict=True))
@@ -142,7 +141,7 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, text: str, *tensors: Tensor) -> Tensor:
         y, *kept = _forward(text, list(tensors))
-        _remember(ctx, text, tensors, kept)
+        _save_for_backward(ctx, text, tensors, kept)
         return y
 
     @staticmethod
@@ -153,7 +152,7 @@ class _Recorded(torch.autograd.Function):
 
 def _backward(settings: str, dy: Tensor, saved: list[Tensor], wanted: str, x_dtype: torch.dtype) -> list[Tensor]:
     parsed = settings_of(settings)
-    return passes.backward(parsed, dy, _named(parsed, saved), wanted.split(","), x_dtype)
+    return passes.backward(parsed, dy, _saved_by_name(parsed, saved), wanted.split(","), x_dtype)
 
 
 def _fake_forward(text: str, tensors: list[Tensor]) -> list[Tensor]:
@@ -175,7 +174,7 @@ def _fake_backward(text: str, dy: Tensor, saved: list[Tensor], wanted: str, x_dt
     def gradient(name: str) -> Tensor:
         if name == "x":
             return dy.new_empty(dy.shape, dtype=x_dtype)
-        like = _named(settings, saved)[name]
+        like = _saved_by_name(settings, saved)[name]
         if settings.joins and name.startswith("gate_proj"):
             return like.new_empty((2 * like.shape[0], *like.shape[1:]))
         if name.endswith("_proj") and is_transposed(like):
@@ -186,13 +185,13 @@ def _fake_backward(text: str, dy: Tensor, saved: list[Tensor], wanted: str, x_dt
 
 
 def _setup_context(ctx: Any, inputs: tuple[str, list[Tensor]], output: list[Tensor]) -> None:
-    _remember(ctx, *inputs, output[1:])
+    _save_for_backward(ctx, *inputs, output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _operator_gradients(ctx: Any, gradients: list[Tensor | None]) -> tuple[None, list[Tensor | None]]:
-    if gradients[0] is None:  # no zeros stand in for y's either
+    if gradients[0] is None:  # y got no gradient, and `_setup_context` has asked for None instead of zeros
         return None, [None] * len(ctx.needs_input_grad[1])
     return None, _gradients(ctx, gradients[0], ctx.needs_input_grad[1])
 

@@ -16,11 +16,9 @@ from ..._core.results import PARAMETER
 from ..._ops.builtin import identity
 from ..._ops.formats import FP8
 from ..._ops.op import Op
+from ..arguments import BIAS_OF, Tensors
 from ..products import is_transposed
 from .product import ALIGNMENT, BLOCK, BLOCKS, ROWS, Operand, operand, product, require_product, weight_operand
-
-Tensors = dict[str, Tensor]
-_BIAS = {"x": "bias", "up": "up_bias"}  # of each input of the activation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Settings:
     amax_floor: float
     dtype_name: str  # of the activations
     names: list[str]  # of the tensors: x, the weights and biases as in `mlp`, and the op's parameters
-    trained: list[str]  # those for whose gradients forward prepares
+    trained: list[str]  # the names that need a gradient; forward keeps only what theirs need
     joins: bool  # whether one product serves gate_proj and up_proj
     recompute: bool
 
@@ -62,13 +60,13 @@ class Settings:
     def first(self) -> dict[str, list[str]]:
         """For each input of the activation, the projections that make it."""
         names: list[str] = [name for name in ("gate_up_proj", "gate_proj", "up_proj") if name in self.names]
-        return {"x": names} if self.joins else {own: [name] for own, name in zip(_BIAS, names, strict=False)}
+        return {"x": names} if self.joins else {own: [name] for own, name in zip(BIAS_OF, names, strict=False)}
 
     @functools.cached_property
     def kept(self) -> list[str]:
         """What forward keeps: the activation's inputs, and the transposed copies of each product's input."""
         reaches_the_activation = any(not name.startswith("down_proj") for name in self.trained)
-        kept = [f"activation.{own}" for own in self.first] * reaches_the_activation
+        kept = [f"activation.{own}" for own in self.first] if reaches_the_activation else []
         if any(names[0] in self.trained for names in self.first.values()):
             kept += ["x.data", "x.scale"]
         if "down_proj" in self.trained and not (self.recompute and reaches_the_activation):
@@ -76,7 +74,7 @@ class Settings:
         return kept
 
     def gradient_names(self, wanted: list[str]) -> list[str]:
-        """Of backward's results. Those of joined projections lie in gate_proj's, one above the other."""
+        """The names of backward's results. With `joins`, gate_proj's gradient has up_proj's below it."""
         return [name for name in wanted if not (self.joins and name.startswith("up_proj"))]
 
 
@@ -86,7 +84,7 @@ def settings_of(text: str) -> Settings:
 
 
 def padded_rows(tokens: Any) -> Any:
-    """The weights' gradients are sums over the tokens, so their number is a size of a product too."""
+    """Rounded up to ALIGNMENT, because the products that give the weights' gradients sum over the tokens."""
     return torch.sym_max((tokens + ALIGNMENT - 1) // ALIGNMENT, 1) * ALIGNMENT
 
 
@@ -97,21 +95,21 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 
 def _shaped(rows: Tensor, shape: torch.Size) -> Tensor:
-    """Detached, because autograd forbids changing a view in place once a function has returned it."""
+    """Drops the filler rows. Detached, because a view that an autograd function returns cannot be changed in place."""
     return rows[: shape[:-1].numel()].view(shape).detach()
 
 
-def _joined(biases: list[Tensor]) -> Tensor:
-    """`out` keeps autocast away, which on the CPU refuses to join float16 under bfloat16, and the reverse."""
+def _joined_biases(biases: list[Tensor]) -> Tensor:
+    """With `out`, autocast leaves `cat` alone. On the CPU it would refuse 16-bit tensors of the other dtype."""
     return torch.cat(biases, out=biases[0].new_empty(len(biases) * len(biases[0])))
 
 
-def _arguments(settings: Settings, tensors: Tensors, shape: torch.Size, rows: Tensor) -> dict[str, Any]:
-    """The activation's, but for its inputs. It adds the first biases, so their gradients are summed unrounded."""
+def _op_keywords(settings: Settings, tensors: Tensors, shape: torch.Size, rows: Tensor) -> dict[str, Any]:
+    """The op's keywords apart from x and up. It adds the first biases, so it sums their gradients unquantised."""
     arguments = {name.removeprefix(PARAMETER): each for name, each in tensors.items() if name.startswith(PARAMETER)}
     for own, names in settings.first.items():
         if biases := [tensors[f"{name}_bias"] for name in names if f"{name}_bias" in tensors]:
-            arguments[_BIAS[own]] = _joined(biases) if len(biases) > 1 else biases[0]
+            arguments[BIAS_OF[own]] = _joined_biases(biases) if len(biases) > 1 else biases[0]
     if settings.trained and (tokens := shape[:-1].numel()) < len(rows):
         # The activation of a filler row need not be 0, and would reach the transposed copy's scales.
         arguments["row_mask"] = torch.arange(len(rows), device=rows.device) < tokens
@@ -123,11 +121,11 @@ def forward(settings: Settings, tensors: Tensors) -> list[Tensor]:
     x, format, found = tensors["x"], settings.format, {}
     require_product(settings.layer, x.device, format)
 
-    def quantized(name: str, op: Op, **arguments: Any) -> Operand:
+    def quantize_and_keep(name: str, op: Op, **arguments: Any) -> Operand:
         values = op.quantize(**arguments, format=format, transposed=format if f"{name}.data" in settings.kept else None)
         if values.transposed is not None:
             found[f"{name}.data"] = values.transposed.data
-            # Flat, or a compiler would need a graph of its own for up to 128 tokens, where one axis has size 1.
+            # Flat: up to 128 tokens, one of its axes would have size 1, for which torch.compile compiles again.
             found[f"{name}.scale"] = values.transposed.scale.mT.view(-1)
         return operand(values)
 
@@ -135,10 +133,10 @@ def forward(settings: Settings, tensors: Tensors) -> list[Tensor]:
         weight = weight_operand([tensors[name] for name in names], settings.weight_format)
         return product(rows, weight, settings.dtype, is_forward=True)
 
-    rows = quantized("x", identity, x=_as_rows(x))
+    rows = quantize_and_keep("x", identity, x=_as_rows(x))
     inputs = {own: projected(rows, names) for own, names in settings.first.items()}
     found |= {f"activation.{own}": inputs[own] for own in inputs if f"activation.{own}" in settings.kept}
-    rows = quantized("hidden", settings.op, **inputs, **_arguments(settings, tensors, x.shape, rows.data))
+    rows = quantize_and_keep("hidden", settings.op, **inputs, **_op_keywords(settings, tensors, x.shape, rows.data))
     del inputs  # unless they are kept, their memory is free for the next product
     y = projected(rows, ["down_proj"])
     if "down_proj_bias" in tensors:  # not in place: selective checkpointing may have saved the product
@@ -153,19 +151,19 @@ def backward(settings: Settings, dy: Tensor, saved: Tensors, wanted: list[str], 
         own: saved.pop(f"activation.{own}") for own in settings.first if f"activation.{own}" in saved
     }
     rows = _as_rows(dy)
-    arguments = _arguments(settings, saved, dy.shape, rows)
+    arguments = _op_keywords(settings, saved, dy.shape, rows)
 
-    def kept(name: str) -> Operand:
+    def take_kept(name: str) -> Operand:
         data, flat = saved.pop(f"{name}.data"), saved.pop(f"{name}.scale")
         if format.block == "row":
             return Operand(data, flat.view(-1, 1), ROWS)
         return Operand(data, flat.view(-1, len(data)).mT, BLOCKS)
 
-    def through(gradient: Operand, names: list[str], dtype: torch.dtype) -> Tensor:
+    def input_gradient(gradient: Operand, names: list[str], dtype: torch.dtype) -> Tensor:
         return product(gradient, weight_operand([saved[name].mT for name in names], settings.weight_format, 1), dtype)
 
     def weight_gradient(name: str, gradient: Operand, rows: Operand) -> Tensor:
-        if is_transposed(weight := saved[name]):  # stored likewise, or autograd would copy it
+        if is_transposed(weight := saved[name]):  # the gradient gets its layout, or autograd would copy it
             return product(rows, gradient, weight.dtype).mT
         return product(gradient, rows, weight.dtype)
 
@@ -176,18 +174,18 @@ def backward(settings: Settings, dy: Tensor, saved: Tensors, wanted: list[str], 
     dy_rows: Any = identity.quantize(rows, format=format, transposed=format if "down_proj" in wanted else None)
     if "down_proj" in wanted:
         if "hidden.data" in saved:
-            hidden = kept("hidden")
+            hidden = take_kept("hidden")
         else:
             hidden = operand(op.quantize(**inputs, **arguments, format=format, transposed=format).transposed)  # type: ignore[arg-type]
         found["down_proj"] = weight_gradient("down_proj", operand(dy_rows.transposed), hidden)
         del hidden
 
     trained = [own for own, names in settings.first.items() if not set(names).isdisjoint(wanted)]
-    biases = {_BIAS[own]: f"{names[0]}_bias" for own, names in settings.first.items()}
+    biases = {BIAS_OF[own]: f"{names[0]}_bias" for own, names in settings.first.items()}
     biases = {own: name for own, name in biases.items() if name in settings.gradient_names(wanted)}
     parameters = [name.removeprefix(PARAMETER) for name in wanted if name.startswith(PARAMETER)]
     if wrt := (*(inputs if "x" in wanted else trained), *biases, *parameters):
-        dhidden = through(operand(dy_rows), ["down_proj"], settings.dtype)
+        dhidden = input_gradient(operand(dy_rows), ["down_proj"], settings.dtype)
         del dy_rows
         transposed = format if trained else None
         grads = op.backward(dhidden, **inputs, **arguments, wrt=wrt, format=format, transposed=transposed)
@@ -196,10 +194,10 @@ def backward(settings: Settings, dy: Tensor, saved: Tensors, wanted: list[str], 
         found |= {PARAMETER + name: grads.parameters[name] for name in parameters}
 
     if "x" in wanted:
-        parts = (through(operand(getattr(grads, own)), names, x_dtype) for own, names in settings.first.items())
+        parts = (input_gradient(operand(getattr(grads, own)), names, x_dtype) for own, names in settings.first.items())
         found["x"] = _shaped(functools.reduce(Tensor.add_, parts), dy.shape)
     if trained:
-        x = kept("x")
+        x = take_kept("x")
         for own in trained:
             name = settings.first[own][0]
             found[name] = weight_gradient(name, operand(getattr(grads, own).transposed), x)

@@ -1,4 +1,4 @@
-"""PyTorch's scaled product, operands in the layouts that it reads, and the same product from dequantised values."""
+"""PyTorch's scaled FP8 product, its operands in the layouts that it reads, and a stand-in for it off the GPU."""
 
 import functools
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ from ..products import is_transposed
 ALIGNMENT = 16  # every size of a product is a multiple of this
 BLOCK = 128
 CODE = torch.float8_e4m3fn
-_SCALE_ALIGNMENT = 4  # cuBLAS reads a weight's rows of block scales a multiple of this many elements apart
+_SCALE_ALIGNMENT = 4  # cuBLAS needs each row of a weight's block scales padded to a multiple of this
 
 ROWS, BLOCKS, SQUARES = F.ScalingType.RowWise, F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
 
 
 class Operand(NamedTuple):
-    """A matrix that is dense and scaled along its last axis, over which a product sums."""
+    """A dense FP8 matrix with its scales. A product sums over the last axis of both its operands."""
 
     data: Tensor
     scale: Tensor
@@ -31,13 +31,13 @@ class Operand(NamedTuple):
 
 
 def operand(values: Quantized) -> Operand:
-    """Of activations or gradients."""
+    """An activation or a gradient that an op has quantised."""
     assert isinstance(values.format, FP8)
     return Operand(values.data, values.scale, ROWS if values.format.block == "row" else BLOCKS)
 
 
 def weight_operand(parts: Sequence[Tensor], format: FP8, axis: int = 0) -> Operand:
-    """The parts joined along `axis`, and quantised. Several parts must be whole blocks along it."""
+    """Quantises weights into one matrix, joined along `axis`. If there are several, each must fill whole blocks."""
     shape = list(parts[0].shape)
     shape[axis] *= len(parts)
     data = parts[0].new_empty(shape, dtype=CODE)
@@ -57,17 +57,23 @@ def weight_operand(parts: Sequence[Tensor], format: FP8, axis: int = 0) -> Opera
     return Operand(data, scale, ROWS if format.block == "row" else SQUARES)
 
 
+class _Card(NamedTuple):
+    """Which scaled products PyTorch has on a GPU."""
+
+    has_rows: bool
+    has_blocks: bool  # then the products are cuBLAS's, which can also give float32
+
+
 @functools.cache
-def _card(device: torch.device) -> tuple[bool, bool]:
-    """Whether it has a product with a scale per row, and whether that is cuBLAS's, which also takes blocks."""
+def _card(device: torch.device) -> _Card:
     if torch.version.cuda is None:
-        return False, False
+        return _Card(False, False)
     capability, release = torch.cuda.get_device_capability(device), tuple(map(int, torch.version.cuda.split(".")))
-    return capability >= (8, 9), capability[0] == 9 and release >= (12, 9)
+    return _Card(has_rows=capability >= (8, 9), has_blocks=capability[0] == 9 and release >= (12, 9))
 
 
 def require_product(layer: str, device: torch.device, format: FP8) -> None:
-    if device.type != "cuda" or _card(device)[format.block != "row"]:
+    if device.type != "cuda" or (_card(device).has_rows if format.block == "row" else _card(device).has_blocks):
         return
     needed = "sm_89 or later" if format.block == "row" else "sm_90 and a PyTorch built for CUDA 12.9 or later"
     major, minor = torch.cuda.get_device_capability(device)
@@ -79,9 +85,9 @@ def require_product(layer: str, device: torch.device, format: FP8) -> None:
 
 def product(a: Operand, b: Operand, dtype: torch.dtype, *, is_forward: bool = False) -> Tensor:
     """a times the transpose of b."""
-    # The older `_scaled_mm` guesses the scaling from shapes, and misreads squares whose number is no multiple of 4.
+    # Not the older `_scaled_mm`, which misreads a weight's block scales unless a row of them is a multiple of 4 long.
     scaled_mm = F.scaled_mm if a.data.is_cuda else from_dequantized
-    lacks_float32 = a.data.is_cuda and dtype == torch.float32 and not _card(a.data.device)[1]
+    lacks_float32 = a.data.is_cuda and dtype == torch.float32 and not _card(a.data.device).has_blocks
     return scaled_mm(
         a.data,
         b.data.mT,
@@ -108,13 +114,13 @@ def from_dequantized(
     """`F.scaled_mm` off the GPU. It demands the same layouts, so that a wrong one shows without a GPU."""
     assert (scaling_a, scaling_b) in ((ROWS, ROWS), (BLOCKS, BLOCKS), (BLOCKS, SQUARES))
     assert scaling_a == ROWS or not use_fast_accum
-    left = _values(a, scale_a, scaling_a)
-    right = _values(b.mT, scale_b if scaling_b == BLOCKS else scale_b.mT, scaling_b)
+    left = _dequantized(a, scale_a, scaling_a)
+    right = _dequantized(b.mT, scale_b if scaling_b == BLOCKS else scale_b.mT, scaling_b)
     with torch.autocast(a.device.type, enabled=False):
         return (left @ right.mT).to(output_dtype)
 
 
-def _values(data: Tensor, scale: Tensor, scaling: Any) -> Tensor:
+def _dequantized(data: Tensor, scale: Tensor, scaling: Any) -> Tensor:
     rows, width = data.shape
     blocks = ceil_div(width, BLOCK)
     padded = round_up(blocks, _SCALE_ALIGNMENT)
