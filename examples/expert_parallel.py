@@ -44,7 +44,7 @@ class ExpertParallel(torch.nn.Module):
             experts.register_parameter(name, torch.nn.Parameter(distribute_tensor(weight.detach(), mesh, [Shard(0)])))
 
     def forward(self, x, expert_ids, probs):
-        routing = ca.route(expert_ids, self.experts.num_experts)  # sorted by expert is sorted by rank too
+        routing = ca.route(expert_ids, self.experts.num_experts)  # rows sorted by expert are sorted by rank too
         outgoing = routing.group_sizes.view(self.group.size(), -1)  # [rank, its expert]
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=self.group)
@@ -77,7 +77,7 @@ def train(rank, store):
         loss = (experts(x, expert_ids, logits.softmax(-1)) - target).square().sum() / targets.numel()
         optimizer.zero_grad()
         loss.backward()
-        # An expert has seen every rank's tokens, so its gradient is whole. The router's and the loss are parts.
+        # An expert has seen all ranks' tokens, so only the router's gradients and the loss need a sum over the ranks.
         for part in (router.weight.grad, router.bias.grad, loss.detach()):
             dist.all_reduce(part)
         optimizer.step()

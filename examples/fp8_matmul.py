@@ -1,4 +1,4 @@
-"""An MLP's down projection in FP8: `torch._scaled_mm` reads the activation's data and scales where they lie."""
+"""An MLP's down projection in FP8: `torch._scaled_mm` takes the activation's data and scales without a copy."""
 
 import torch
 
@@ -6,7 +6,7 @@ import cupy_act as ca
 
 
 def formats_for(device):
-    """What `torch._scaled_mm` takes there."""
+    """The formats that `torch._scaled_mm` takes on this device."""
     formats = {"per tensor": ca.FP8(block="tensor")}
     if device == "cuda":
         formats["per row"] = ca.FP8(block="row")

@@ -92,7 +92,7 @@ class DeltaNetLayer(nn.Module):
         bound = self.conv_weight.shape[1] ** -0.5
         self.conv_weight.uniform_(-bound, bound)
         self.norm_weight.fill_(1)
-        # Rates times steps span 0.001 to 1.6, so that memories last from one token to a thousand.
+        # The decay per token, exp(a_log) * softplus(dt_bias), spans 0.001 to 1.6: memories last 1 to 1,000 tokens.
         self.a_log.uniform_(1, 16).log_()
         steps = torch.empty_like(self.dt_bias).uniform_(math.log(1e-3), math.log(1e-1)).exp()
         self.dt_bias.copy_(steps.expm1().log())  # The inverse of softplus.
@@ -100,7 +100,7 @@ class DeltaNetLayer(nn.Module):
     def forward(self, x, state=None):
         """x is [B, S, hidden_size]. Returns y of that shape, and the state to pass with the next tokens."""
         history, memory = state or State()
-        # The ops read these slices where they lie.
+        # The ops read these strided slices without a copy.
         qkv, z, decay, *gates = self.in_proj(x).split(self.columns, -1)
         qkv, history = ca.causal_conv1d(qkv, self.conv_weight, history=history, return_history=True)
         qk, v = qkv.split(self.qk_and_v_columns, -1)

@@ -15,7 +15,8 @@ import cupy_act as ca
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(name)
-# In 16 bits, another rounding may pick the other of two nearly tied words. A module with a Hub kernel would be left.
+# float32, because in 16 bits our different rounding may change the choice between two nearly tied words.
+# No kernels from the Hub, because `patch` leaves a module that has one.
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False).to(device)
 prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
 

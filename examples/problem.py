@@ -1,4 +1,4 @@
-"""The data and the first weights that the three examples share.
+"""The data and the first weights that train_torch.py, train_jax.py and train_cupy.py share.
 
 The model is a gated MLP with a weight for each row, as one expert of a mixture has:
 

@@ -37,7 +37,7 @@ class Model(torch.nn.Module):
 
 
 def read_pages(device):
-    """Those to train on, and every twentieth, which is held out."""
+    """The text in pages of PAGE bytes: those to train on, and every twentieth, which is held out."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = torch.frombuffer(bytearray().join(file.read_bytes() for file in files), dtype=torch.uint8)
     pages = text.unfold(0, PAGE, PAGE)
@@ -59,7 +59,7 @@ def train(fp8, training, held_out, options):
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     steps, losses = options.steps, {}
     for step in range(1, steps + 1):
-        # Up for a tenth of the steps, then down to nothing, so that the last batches leave no noise in the result.
+        # The rate rises for a tenth of the steps, then falls to 0, so that the last batches add no noise to the result.
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(10 * step, (steps + 1 - step) / 0.9) / steps
         model(draw_windows(training, options.batch)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

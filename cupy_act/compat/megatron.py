@@ -24,7 +24,7 @@ __all__ = [
     "weighted_squared_relu_impl",
 ]
 
-# Not `get`: it also knows gated ops, and would take torch.nn.functional.linear for the identity.
+# The op for each `activation_func.__name__`. `cupy_act.get` would accept too much: gated ops, and "linear".
 _UNFUSED = {
     "fast_gelu": _ops.gelu_tanh,
     "gelu": _ops.gelu,
@@ -71,7 +71,7 @@ def _tanh_clamped(op: _Op, scale: float | None) -> _Op:
 
 
 def _swiglu_limit(clamp_value: float | None) -> float | None:
-    """Anything but a number goes on to the op, whose error says what is wrong with it."""
+    """Megatron takes a clamp of 0 or less as none. What is no number goes on to the op, which refuses it."""
     return None if isinstance(clamp_value, _Real) and clamp_value <= 0 else clamp_value
 
 
@@ -129,7 +129,7 @@ def bias_swiglu_impl(
     op, clamps = _swiglu("bias_swiglu_impl", clamp_value, gate_clamp_scale, linear_clamp_scale)
     if cpu_offload_input:
         if fp8_input_store and _is_tensor(input):
-            input = input.view_as(input)  # only the FP8 copy is saved, and it inherits the mark from this view
+            input = input.view_as(input)  # the saved FP8 copy inherits this view's mark; the caller's tensor gets none
         _mark_for_offload(input, bias)
     return op(input, bias=bias, save_input=_saved_as(fp8_input_store), **clamps)
 

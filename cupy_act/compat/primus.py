@@ -1,6 +1,6 @@
 """Primus-Turbo's fused activations, for the arrays of any framework.
 
-The `_with_probs` functions are those that it has released. The `_impl` functions follow a proposed change of theirs.
+The `_with_probs` functions are in Primus-Turbo's releases. The `_impl` functions follow a change proposed to it.
 GELU has the exact form, a clamp comes before the bias, and rows whose `row_mask` is 0 give zeros.
 """
 

@@ -1,9 +1,9 @@
 """TransformerEngine's activations, for the arrays of any framework.
 
-A gated function takes two halves, gates first, unless `glu_interleave_size` is above 0. `act_scales` has one value per
-row. With a format such as `cupy_act.FP8` as its `quantizer`, a function returns its result, or its input's gradient, as
-a `cupy_act.Quantized`. The scaled backward functions return `(grad_input, grad_scales)`, the second None without
-`compute_scale_grad`.
+A gated function splits its input's last axis in two, gates first, unless `glu_interleave_size` is above 0. `act_scales`
+has one value per row. `quantizer` is None or a format such as `cupy_act.FP8`; with a format, the result, or the input's
+gradient, is a `cupy_act.Quantized`. The scaled backward functions return `(grad_input, grad_scales)`, and `grad_scales`
+is None unless `compute_scale_grad`.
 """
 
 from typing import Any as _Any
