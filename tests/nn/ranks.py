@@ -1,4 +1,4 @@
-"""The processes of the parallel layers' test: two ranks on gloo, each of which holds itself to one plain process."""
+"""The processes of the parallel layers' test: two ranks on gloo, each compared with an unsharded plain layer."""
 
 import copy
 import datetime
@@ -54,7 +54,7 @@ def assert_gradients(layer, weights):
 
 
 def check_exchange(mesh, *, choices=range(EXPERTS), first_rank_has=TOKENS // 2, **options):
-    """The example's layer, with tokens that travel."""
+    """The example's layer, which sends each token to its experts' rank."""
     layer, (x, ids, probs, target) = MoE(EXPERTS, HIDDEN, INTERMEDIATE, **options), batch(choices)
     weights, whole = leaves(layer.named_parameters()), leaves([("x", x), ("probs", probs)])
     expected = (plain.experts(weights, whole["x"], ids, whole["probs"]) - target).square().sum()

@@ -1,4 +1,4 @@
-"""Layers, random arguments, and a loop over the experts in float64 to hold them to."""
+"""Layers, random arguments, and a loop over the experts in float64 as their reference."""
 
 import contextlib
 
@@ -108,7 +108,7 @@ def no_synchronisation():
 
 
 def skip_without_product(block):
-    """The scaled one, for FP8 with that `block`."""
+    """Skips the test where PyTorch has no scaled FP8 product for that `block`."""
     capability, cuda = torch.cuda.get_device_capability(), tuple(map(int, torch.version.cuda.split(".")))
     if capability < (8, 9) or (block != "row" and (capability[0] != 9 or cuda < (12, 9))):
         pytest.skip("PyTorch lacks this product on this card or CUDA release")

@@ -109,7 +109,7 @@ def calls(monkeypatch):
 def test_values_and_gradients(device, fp8, kind):
     layer, x, dy = problem(device, fp8, kind)
     got = check(layer, x, dy)
-    if kind != "learned":  # at whose kink a rounding changes the slope by much
+    if kind != "learned":  # near its kink, rounding may give a value the other slope
         assert_near(got, reference(layer, x, dy, None), FROM_EXACT)
     assert_same(results(layer, x, dy, lambda x: mlp(x, activation=layer.activation, fp8=fp8, **weights_of(layer))), got)
     layer.recompute = True
@@ -136,7 +136,7 @@ def test_weights_whose_blocks_are_no_multiple_of_four(device, fp8, widths):
 
 @pytest.mark.parametrize("device", ["cpu"])
 def test_pytorch_accepts_the_operands_on_a_gpu(device, fp8, monkeypatch):
-    """Its checks for CUDA run on fake tensors too, but know only whole blocks."""
+    """PyTorch checks fake CUDA tensors as it does real ones, but only at sizes that are whole blocks."""
     on_the_cpu, mode, shapes = product.from_dequantized, FakeTensorMode(), []
 
     def on_a_gpu(each):

@@ -1,4 +1,4 @@
-"""Two ranks on gloo, each of which holds a patched and sharded model to a plain one in one process."""
+"""Two ranks on gloo, each of which compares a patched and sharded model with a plain, unsharded one."""
 
 import datetime
 import os

@@ -47,7 +47,7 @@ def test_each_implementation(implementation, dtype, tolerance, device):
 def test_another_ranks_choices_are_dropped(device):
     patched, plain, _ = twins(experts().to(device))
     x, ids, probs = routed(device)
-    with torch.no_grad():  # the loop of some releases cannot take the mark, so the twin gets a weight of 0
+    with torch.no_grad():  # some releases' own loop refuses id 4, so the twin gets a weight of 0 instead
         torch.testing.assert_close(patched(x, ids.masked_fill(ids == 1, 4), probs), plain(x, ids, probs * (ids != 1)))
 
 
@@ -82,7 +82,7 @@ def test_a_factor_around_the_experts_counts():
     patched, plain, _ = twins(experts("batched_mm", Scaled))
     assert_same(patched, plain, *routed())
     patched.scale = plain.scale = 2.0
-    patched(*routed())  # the probe runs the ops
+    patched(*routed())  # reading it again runs our ops, which must not be counted below
     assert_same(patched, plain, *routed(), is_fused=False)
 
 

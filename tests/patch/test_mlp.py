@@ -68,33 +68,41 @@ def viewed(m, x):
     return F.relu(h[..., 0, :]) * h[..., 1, :]
 
 
-FORMULAS = {
-    "swiglu": lambda m, x: m.b(x) * F.silu(m.a(x)),
-    "geglu(gate_first=False)": chunked,
-    "swiglu ": halved,
-    "glu": split,
-    "swiglu(alpha=1.3, interleave=1, limit=1.5, offset=1.0)": interleaved,
-    "swiglu  ": in_place,
-    "reglu": viewed,
-    "swiglu(clamp_at='after_activation', limit=1.0)": lambda m, x: F.silu(m.a(x)).clamp(max=1) * m.b(x).clamp(-1, 1),
-    "squared_relu": lambda m, x: m.a(x).relu() ** 2,
-    "silu": lambda m, x: (h := m.a(x)) / (1 + torch.exp(-h)),
-    "swiglu   ": lambda m, x: (F.silu((h := m.a(x)).float()) * m.b(x).float()).type_as(h),
-    "define(up * (x * 0.5 * sigmoid(x * 0.5)))": lambda m, x: (lambda g: m.b(x) * F.silu(g))(m.a(x) * 0.5),
-    "define(minimum(x, 1) * sigmoid(minimum(x, 1)) * minimum(maximum(up, -2), 2))": None,
-    "define(x * where(x > 0, 1, 0) * up)": lambda m, x: (h := m.a(x)) * (h > 0) * m.b(x),
-}
-FORMULAS = {
-    name: body or (lambda m, x: F.silu(m.a(x).clamp(max=1)) * m.b(x).clamp(-2, 2)) for name, body in FORMULAS.items()
-}
+def swiglu(m, x):
+    return m.b(x) * F.silu(m.a(x))
 
 
-@pytest.mark.parametrize("text", FORMULAS)
-def test_a_formula(text, device):
-    patched, plain, report = twins(Net(FORMULAS[text]).to(device))
-    assert report.fused[""].startswith("define(") if text.startswith("define") else report.fused[""] == text.strip()
+def silu(m, x):
+    return (h := m.a(x)) / (1 + torch.exp(-h))
+
+
+DEFINED = "define("  # how the report's text starts where no built-in op fits
+# The report's text for each body.
+FORMULAS = [
+    ("swiglu", swiglu),
+    ("geglu(gate_first=False)", chunked),
+    ("swiglu", halved),
+    ("glu", split),
+    ("swiglu(alpha=1.3, interleave=1, limit=1.5, offset=1.0)", interleaved),
+    ("swiglu", in_place),
+    ("reglu", viewed),
+    ("swiglu(clamp_at='after_activation', limit=1.0)", lambda m, x: F.silu(m.a(x)).clamp(max=1) * m.b(x).clamp(-1, 1)),
+    ("squared_relu", lambda m, x: m.a(x).relu() ** 2),
+    ("silu", silu),
+    ("swiglu", lambda m, x: (F.silu((h := m.a(x)).float()) * m.b(x).float()).type_as(h)),
+    (DEFINED, lambda m, x: (lambda g: m.b(x) * F.silu(g))(m.a(x) * 0.5)),
+    (DEFINED, lambda m, x: F.silu(m.a(x).clamp(max=1)) * m.b(x).clamp(-2, 2)),
+    (DEFINED, lambda m, x: (h := m.a(x)) * (h > 0) * m.b(x)),
+]
+
+
+@pytest.mark.parametrize(("text", "body"), FORMULAS)
+def test_a_formula(text, body, device):
+    patched, plain, report = twins(Net(body).to(device))
+    assert report.fused[""].startswith(text) if text == DEFINED else report.fused[""] == text
     assert_same(patched, plain, inputs(device))
-    assert_same(patched, plain, inputs(device)[0, 0]) if FORMULAS[text] is not viewed else None
+    if body is not viewed:  # which needs three axes
+        assert_same(patched, plain, inputs(device)[0, 0])
 
 
 @pytest.mark.parametrize("name", ACT2CLS)
@@ -160,7 +168,7 @@ def test_the_dtype_is_pytorchs(parameter, device):
 
 
 def test_autocast(device):
-    patched, plain, _ = twins(Net(FORMULAS["swiglu"]).to(device))
+    patched, plain, _ = twins(Net(swiglu).to(device))
     with torch.autocast(device, torch.bfloat16):
         assert_same(patched, plain, inputs(device), tolerance=2**-5)
 
@@ -190,7 +198,7 @@ def test_the_activations_result_is_not_kept_for_backward():
             pending += [each for each, _ in node.next_functions if each is not None]
         return len(set(shapes))
 
-    patched, plain, _ = twins(Net(FORMULAS["swiglu"]))
+    patched, plain, _ = twins(Net(swiglu))
     assert (kept(patched), kept(plain)) == (2, 4)
 
 
@@ -211,7 +219,7 @@ CHANGES = {
     "a child's hook": lambda m: m.act.register_forward_hook(lambda _, args, y: 2 * y),
     "a child's forward": lambda m: setattr(m.act, "forward", torch.cos),
     "the last projection's hook": lambda m: m.out.register_forward_hook(lambda _, args, y: y + args[0].sum()),
-    "a function": lambda m: setattr(m, "body", FORMULAS["silu"]),
+    "a function": lambda m: setattr(m, "body", silu),
 }
 
 
@@ -383,7 +391,7 @@ def test_an_in_place_function_that_is_no_method():
 
 @pytest.mark.parametrize(("owner", "name"), [(nn.Linear, "forward"), (F, "linear")])
 def test_a_replacement_of_every_linear_counts(owner, name, monkeypatch):
-    patched, plain, _ = twins(Net(FORMULAS["swiglu"]))
+    patched, plain, _ = twins(Net(swiglu))
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: 2 * original(*args))
     assert_same(patched, plain, inputs())

@@ -1,4 +1,4 @@
-"""A sample of `python -m tests.patch.sweep`, with the models that break a swap that goes by names."""
+"""A sample of `python -m tests.patch.sweep`, with models whose formulas differ from what their names suggest."""
 
 import pytest
 

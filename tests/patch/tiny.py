@@ -46,7 +46,7 @@ CONSTANTS = {
     r"default_language": "en_XX",
     r"axial_pos_embds": False,
 }
-# What no pattern gives. Without a layer of attention, a hybrid model cannot generate.
+# Fields that the patterns above get wrong or miss. Without a layer of attention, a hybrid model cannot generate.
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -159,7 +159,7 @@ _kept = functools.cache(tiny_model)
 
 
 def shared_model(kind, **changes):
-    """A copy of one that is built once. Its experts take the way that is the same in every release."""
+    """A copy of a tiny model that is built once. Its experts use grouped_mm, whatever the release's default."""
     model = copy.deepcopy(_kept(kind, **changes))
     if any(hasattr(module, "_apply_gate") for module in model.modules()):
         model.set_experts_implementation("grouped_mm")
