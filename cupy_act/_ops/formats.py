@@ -15,11 +15,10 @@ _DEFAULT_FLOOR = 1e-10
 
 
 def _fp8_name(what: str, dtype: Any) -> str:
-    """ "e4m3" or "e5m2", from that name, or from a framework's float8 dtype or its name."""
+    """Gives "e4m3" or "e5m2", from that name, or from a framework's float8 dtype or its name."""
     name = dtype if isinstance(dtype, str) else dtype_name(dtype)
-    return next((short for short, long in _FP8_DTYPES.items() if name == long), None) or one_of(*_FP8_DTYPES)(
-        what, dtype
-    )
+    short_name = next((short for short, long in _FP8_DTYPES.items() if name == long), None)
+    return short_name or one_of(*_FP8_DTYPES)(what, dtype)
 
 
 def _block(what: str, block: Any) -> Any:
