@@ -32,9 +32,9 @@ template <class Index, int Chunk, int Chunks, int Step, bool Ragged, bool Clears
 
 // A thread's values as they were loaded. Decoding waits for the load, so it is put off until the value is needed.
 template <class T, int Size, int Access> struct Loaded {
-  Bits<Access * sizeof(T)> part[Size / Access];
+  Bits<Access * sizeof(T)> bits[Size / Access];
 
-  template <class Math> DEVICE Math get(int i = 0) const { return decode<T, Math>(part[i / Access], i % Access); }
+  template <class Math> DEVICE Math get(int i = 0) const { return decode<T, Math>(bits[i / Access], i % Access); }
 };
 
 struct SameColumn {
@@ -55,7 +55,7 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
   DEVICE Stride column_stride() const { return Strided ? strides[Rank - !Strided] : Stride(sizeof(T)); }
 
   // The rows at one index of the first axis, from one column on. A loop over them has less to compute.
-  template <class Index> DEVICE Matrix<T, 1, Access, Strided, Stride> sheet(Index index, Index column) const {
+  template <class Index> DEVICE Matrix<T, 1, Access, Strided, Stride> from(Index index, Index column) const {
     static_assert(Rank == 2);
     char* first = start(Row<Index, 2>{index, 0}, i64(column) * column_stride());
     if constexpr (Strided) return {first, 0, {strides[1], strides[2]}};
@@ -74,12 +74,12 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
     constexpr int size = sizeof(T);
     Loaded<T, L::size, Access> loaded;
     if constexpr (L::clears) loaded = {};
-    auto whole = [&](int i, const char* from) { loaded.part[i / Access] = load_bits<Access * size>(from); };
+    auto whole = [&](int i, const char* from) { loaded.bits[i / Access] = load_bits<Access * size>(from); };
     auto single = [&](int i, const char* from) {
-      if (i % Access == 0) loaded.part[i / Access] = {};
+      if (i % Access == 0) loaded.bits[i / Access] = {};
       Bits<size> one = load_bits<size>(from);
       UNROLL for (int w = 0; w < (size + 3) / 4; ++w)
-        loaded.part[i / Access].word[i % Access * size / 4 + w] |= one.word[w] << i % Access * size % 4 * 8;
+        loaded.bits[i / Access].word[i % Access * size / 4 + w] |= one.word[w] << i % Access * size % 4 * 8;
     };
     visit(lane, row, map, whole, single);
     return loaded;
@@ -131,7 +131,7 @@ struct Absent {
   };
 
   template <class... Any> DEVICE Zero load(const Any&...) const { return {}; }
-  template <class... Any> DEVICE Absent sheet(const Any&...) const { return {}; }
+  template <class... Any> DEVICE Absent from(const Any&...) const { return {}; }
   template <class... Any> DEVICE void prefetch(const Any&...) const {}
   template <class... Any> DEVICE void store(const Any&...) const {}
 };

@@ -19,11 +19,11 @@ template <int Lanes, class T, class Combine = Add> DEVICE T reduce_lanes(T value
 template <class P, class T, class Combine = Add> DEVICE T reduce_row(T value, Combine combine = {}) {
   value = reduce_lanes<P::row_lanes>(value, combine);
   if constexpr (P::row_spans_warps) {
-    int warps = blockDim.x / warp_size, lane = threadIdx.x % warp_size;
+    int warps = blockDim.x / warp_size, in_warp = threadIdx.x % warp_size;
     T* of_warp = shared_memory<T>() + threadIdx.y * warps;
-    if (lane == 0) of_warp[threadIdx.x / warp_size] = value;
+    if (in_warp == 0) of_warp[threadIdx.x / warp_size] = value;
     block_barrier();
-    value = reduce_lanes<warp_size>(lane < warps ? of_warp[lane] : T(), combine);
+    value = reduce_lanes<warp_size>(in_warp < warps ? of_warp[in_warp] : T(), combine);
     if constexpr (P::loops) block_barrier();
   }
   return value;

@@ -138,7 +138,7 @@ template <class Bytes> struct SwizzledScales {
   DEVICE void pad(i64 row, i64 block) const {
     if (block + 1 < blocks && row >= (-rows & 127)) return;
     i64 end = block + 1 == blocks ? (blocks + 3) & ~3ll : block + 1;
-    _Pragma("unroll 1") for (i64 i = row; i < ((rows + 127) & ~127ll); i += rows)
-        _Pragma("unroll 1") for (i64 j = block + (i == row); j < end; ++j) bytes.store(at(i, j), 0.0f);
+    KEEP_ROLLED for (i64 i = row; i < ((rows + 127) & ~127ll); i += rows)
+        KEEP_ROLLED for (i64 j = block + (i == row); j < end; ++j) bytes.store(at(i, j), 0.0f);
   }
 };

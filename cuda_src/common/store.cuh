@@ -9,11 +9,11 @@
 #include "common/scales.cuh"
 
 // The values that share a scale.
-enum class Span { block, square, row, tensor };
+enum class Scope { block, square, row, tensor };
 
-template <class Element, Span Shared, int Block, Rounding Rounded> struct Format {
+template <class Element, Scope Shared, int Block, Rounding Rounded> struct Format {
   using Code = Element;
-  static constexpr Span span = Shared;
+  static constexpr Scope scope = Shared;
   static constexpr int block = Block;  // its columns; 0 for a row or the tensor
   static constexpr Rounding rounding = Rounded;
 };
@@ -33,12 +33,12 @@ template <class Amax, class Given, class Result> struct TensorScale {
 };
 
 template <class L, class Math> DEVICE u32 amax_of(const L& lane, const Math* values) {
-  constexpr int run = L::ragged ? 1 : L::chunk;  // of columns that lie in the row together or not at all
+  constexpr int together = L::ragged ? 1 : L::chunk;  // columns that are all within the row, or all past its end
   float amax = 0;
-  UNROLL for (int i = 0; i < L::size; i += run) {
-    float with_run = amax;
-    UNROLL for (int j = i; j < i + run; ++j) with_run = nan_max(with_run, unflushed_size(float(values[j])));
-    if (lane.has(i)) amax = with_run;
+  UNROLL for (int i = 0; i < L::size; i += together) {
+    float with_these = amax;
+    UNROLL for (int j = i; j < i + together; ++j) with_these = nan_max(with_these, unflushed_size(float(values[j])));
+    if (lane.has(i)) amax = with_these;
   }
   return size_bits(amax);
 }
@@ -47,12 +47,12 @@ template <class L, class Math> DEVICE u32 amax_of(const L& lane, const Math* val
 // finds them comes first, and its Data is Absent. Shape splits a row's number into the arrays' outer axes.
 template <class F, class D, class Data, class Scales, class Tensor, class Amaxes, class Shape> struct Store {
   using Code = typename F::Code;
-  static constexpr Span span = F::span;
+  static constexpr Scope scope = F::scope;
   static constexpr int lanes = D::lanes;
   static constexpr bool has_amaxes = !same<Amaxes, Absent>,
-                        has_tensor_scale = span == Span::tensor || F::rounding == Rounding::e4m3;
-  static constexpr bool pools_lanes = D::finds_amax || span == Span::block,
-                        pools_row = span == Span::row && !has_amaxes;
+                        has_tensor_scale = scope == Scope::tensor || F::rounding == Rounding::e4m3;
+  static constexpr bool pools_lanes = D::finds_amax || scope == Scope::block,
+                        pools_row = scope == Scope::row && !has_amaxes;
 
   alignas(8) Data data;
   alignas(8) Scales scales;
@@ -71,7 +71,8 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
   }
 
   template <class L, class Index> DEVICE char* amax_address(const L& lane, Index row) const {
-    if constexpr (span == Span::square) return amaxes.start(square_of(shape.split(row)), 4 * i64(block_of(lane.first)));
+    if constexpr (scope == Scope::square)
+      return amaxes.start(square_of(shape.split(row)), 4 * i64(block_of(lane.first)));
     else if constexpr (has_amaxes) return amaxes.start(shape.split(row));
     else return tensor.amax.start(Row<i32>());
   }
@@ -101,7 +102,7 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
 
   DEVICE Scale scale_of(u32 amax, const Known& known) const {
     if constexpr (F::rounding == Rounding::e4m3) return nvfp4_scale(amax, tensor_scale(known).value);
-    else if constexpr (span == Span::tensor) return tensor_scale(known);
+    else if constexpr (scope == Scope::tensor) return tensor_scale(known);
     else return scale_for<Code, F::rounding>(has_amaxes ? known.amax : amax, amax_floor);
   }
 
@@ -130,13 +131,13 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
     }
     if constexpr (!same<Data, Absent>) {
       Scale scale = scale_of(amax, known);
-      if ((span == Span::tensor || span == Span::square) && !is_live) scale.inverse = 1;  // it may be NaN
+      if ((scope == Scope::tensor || scope == Scope::square) && !is_live) scale.inverse = 1;  // it may be NaN
       if (is_live || !D::keep_data) put_codes(lane, where, values, scale.inverse);
       if constexpr (has_tensor_scale) {
         if (row == 0 && lane.first == 0) tensor.result.store(Row<i32>(), tensor_scale(known).value);
       }
-      if constexpr (span != Span::tensor) {
-        if (span == Span::row ? lane.first != 0 : !leads) return;
+      if constexpr (scope != Scope::tensor) {
+        if (scope == Scope::row ? lane.first != 0 : !leads) return;
         if (is_live || !D::keep_scale) scales.store(where, row, block_of(lane.first), scale.value);
         scales.pad(row, block_of(lane.first));
       }
@@ -151,7 +152,7 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
 
 // Stands in for a store that the launch does not have.
 struct NoStore {
-  static constexpr Span span = Span::block;
+  static constexpr Scope scope = Scope::block;
   static constexpr bool pools_lanes = false, pools_row = false;
   struct Known {};
 

@@ -55,8 +55,8 @@ template <class P> struct Backward {
   }
 
   // A band of padding is spared the barriers.
-  DEVICE Math sum_over_row(Math part) const {
-    return P::has_padding && tile.band.begin >= tile.band.live_end ? 0 : reduce_row<P>(part);
+  DEVICE Math sum_over_row(Math own) const {
+    return P::has_padding && tile.band.begin >= tile.band.live_end ? 0 : reduce_row<P>(own);
   }
 
   DEVICE void finish_dscale(Index row, const RowInputs<P>& in, Math dscale) {

@@ -7,7 +7,7 @@
 #pragma once
 #include "common/reduce.cuh"
 #include "common/tile.cuh"
-#include "kernels/conv_parts.cuh"
+#include "kernels/conv_common.cuh"
 
 template <class P> struct Convolution {
   using Index = typename P::Index;
@@ -15,31 +15,31 @@ template <class P> struct Convolution {
   using Columns = typename Tile<P>::Columns;
   using Id = typename P::Id;
   using Where = Row<Index, 2>;
-  static constexpr int size = Tile<P>::size, taps = P::taps, batch = P::batch;
+  static constexpr int size = Tile<P>::size, taps = P::taps, in_flight = P::in_flight;
   static constexpr int overrun = P::has_dx || P::has_dhistory ? taps - 1 : 0;
 
   const P& p;
   Columns lane;
   Filter<P, Columns> filter;
-  Math window[taps][size], dz[taps][size];  // the newest last
+  Math x[taps][size], dz[taps][size];  // the newest last
   Id ids[taps];
   Math weight_sums[size * taps] = {}, bias_sums[size] = {};
 
   DEVICE Convolution(const P& p, const Tile<P>& tile) : p(p), lane(tile.lane), filter(p, tile.lane) {}
 
   // The thread's columns of the arrays that are shaped like x, in one piece's batch. They are indexed by time.
-  struct Sheets {
+  struct Arrays {
     Columns lane;
-    decltype(P::x.sheet(0, 0)) x;
-    decltype(P::dy.sheet(0, 0)) dy;
-    decltype(P::y.sheet(0, 0)) y;
-    decltype(P::dx.sheet(0, 0)) dx;
+    decltype(P::x.from(0, 0)) x;
+    decltype(P::dy.from(0, 0)) dy;
+    decltype(P::y.from(0, 0)) y;
+    decltype(P::dx.from(0, 0)) dx;
     const decltype(P::ids)& ids;
     Index batch;
 
-    DEVICE Sheets(const P& p, const Columns& all, Index batch)
-        : lane{0, all.width - all.first}, x(p.x.sheet(batch, all.first)), dy(p.dy.sheet(batch, all.first)),
-          y(p.y.sheet(batch, all.first)), dx(p.dx.sheet(batch, all.first)), ids(p.ids), batch(batch) {}
+    DEVICE Arrays(const P& p, const Columns& all, Index batch)
+        : lane{0, all.width - all.first}, x(p.x.from(batch, all.first)), dy(p.dy.from(batch, all.first)),
+          y(p.y.from(batch, all.first)), dx(p.dx.from(batch, all.first)), ids(p.ids), batch(batch) {}
   };
 
   struct Token {
@@ -47,11 +47,11 @@ template <class P> struct Convolution {
     decltype(P::dy.load(lane, Where())) dy;
     decltype(P::ids.load(Where())) id;
 
-    DEVICE void fetch(const Sheets& sheets, Index t, Index end) {
+    DEVICE void fetch(const Arrays& arrays, Index t, Index end) {
       if (t >= end) return;
-      x = sheets.x.load(sheets.lane, Row<Index>{t});
-      dy = sheets.dy.load(sheets.lane, Row<Index>{t});
-      id = sheets.ids.load(Where{sheets.batch, t});
+      x = arrays.x.load(arrays.lane, Row<Index>{t});
+      dy = arrays.dy.load(arrays.lane, Row<Index>{t});
+      id = arrays.ids.load(Where{arrays.batch, t});
     }
   };
 
@@ -61,10 +61,10 @@ template <class P> struct Convolution {
   }
 
   // Slides the windows to token t, which may be past the sequence's end. Its owner also stores y and adds to the sums.
-  DEVICE void step(const Sheets& sheets, Index t, const Token& token, bool exists, bool is_owned) {
-    slide(window);
+  DEVICE void step(const Arrays& arrays, Index t, const Token& token, bool exists, bool is_owned) {
+    slide(x);
     slide(dz);
-    unpack(token.x, window[taps - 1]);
+    unpack(token.x, x[taps - 1]);
     UNROLL for (int k = 0; k + 1 < taps; ++k) ids[k] = ids[k + 1];
     ids[taps - 1] = token.id.template get<Id>();
     bool is_live = ids[taps - 1] >= 0;
@@ -72,7 +72,7 @@ template <class P> struct Convolution {
     UNROLL for (int i = 0; i < size; ++i) {
       Math z = filter.bias[i];
       UNROLL for (int k = 0; k < taps; ++k) {
-        seen[k][i] = tap_counts<P>(ids[k], ids[taps - 1]) ? window[k][i] : 0;
+        seen[k][i] = tap_counts<P>(ids[k], ids[taps - 1]) ? x[k][i] : 0;
         z += filter.weight[k][i] * seen[k][i];
       }
       Curve<Math> f = p.function(z);
@@ -80,7 +80,7 @@ template <class P> struct Convolution {
       dz[taps - 1][i] = exists && is_live ? f.slope * token.dy.template get<Math>(i) : 0;
     }
     if (!exists || !is_owned) return;
-    sheets.y.store(sheets.lane, Row<Index>{t}, y);
+    arrays.y.store(arrays.lane, Row<Index>{t}, y);
     UNROLL for (int i = 0; i < size; ++i) {
       bias_sums[i] += dz[taps - 1][i];
       UNROLL for (int k = 0; k < taps; ++k) weight_sums[i * taps + k] += dz[taps - 1][i] * seen[k][i];
@@ -102,17 +102,17 @@ template <class P> struct Convolution {
   }
 
   DEVICE void finish_history(const Piece<Index>& piece, const Past<P>& past) const {
-    for (Index turn = 0; turn < Index(p.history_length); ++turn) {
-      HistoryRow<P, Columns> mover;
-      Index row = mover.in_order(p, piece, past, turn);
-      mover.fetch(p, piece, past, lane, row);
-      mover.store(p, past, lane, row);
+    for (Index n = 0; n < Index(p.history_length); ++n) {
+      HistoryRow<P, Columns> moved;
+      Index row = moved.in_order(p, piece, past, n);
+      moved.fetch(p, piece, past, lane, row);
+      moved.store(p, past, lane, row);
     }
   }
 
   // Starts the windows with the K - 1 rows of `array` before `next`, all in flight before the first is needed.
   // Rows before the array's first are zeros, where there MayLack some.
-  template <bool MayLack, class Array> DEVICE void open_windows(const Array& array, Where next) {
+  template <bool MayLack, class Array> DEVICE void load_earlier(const Array& array, Where next) {
     decltype(array.load(lane, next)) rows[taps];
     UNROLL for (int k = 1; k < taps; ++k) {
       Index row = next.at[1] - taps + k;
@@ -120,7 +120,7 @@ template <class P> struct Convolution {
       else rows[k] = array.load(lane, Where{next.at[0], row});
     }
     UNROLL for (int k = 1; k < taps; ++k) {
-      unpack(rows[k], window[k]);
+      unpack(rows[k], x[k]);
       unpack(Absent::Zero(), dz[k]);
     }
   }
@@ -139,42 +139,42 @@ template <class P> struct Convolution {
   }
 
   DEVICE void walk(const Piece<Index>& piece, const Past<P>& past) {
-    Sheets sheets(p, lane, piece.batch);
+    Arrays arrays(p, lane, piece.batch);
     Index t = piece.begin + overrun, last = piece.end + overrun, loads_end = lesser(last, piece.stop);
-    Token opening[taps], next[batch];
-    UNROLL for (int j = 0; j < overrun; ++j) opening[j].fetch(sheets, piece.begin + j, loads_end);
-    UNROLL for (int j = 0; j < batch; ++j) next[j].fetch(sheets, t + j, loads_end);
+    Token first[taps], next[in_flight];
+    UNROLL for (int j = 0; j < overrun; ++j) first[j].fetch(arrays, piece.begin + j, loads_end);
+    UNROLL for (int j = 0; j < in_flight; ++j) next[j].fetch(arrays, t + j, loads_end);
     UNROLL for (int k = 1; k < taps; ++k)
       ids[k] = piece.is_first() ? -1 : p.ids.load(Where{piece.batch, piece.begin - taps + k}).template get<Id>();
-    if (piece.is_first()) open_windows<Past<P>::may_drop>(p.history, past.at(0));
-    else open_windows<false>(p.x, Where{piece.batch, piece.begin});
+    if (piece.is_first()) load_earlier<Past<P>::may_drop>(p.history, past.at(0));
+    else load_earlier<false>(p.x, Where{piece.batch, piece.begin});
 
     UNROLL for (int j = 0; j < overrun; ++j) {
-      step(sheets, piece.begin + j, opening[j], piece.begin + j < piece.stop, piece.is_first());
+      step(arrays, piece.begin + j, first[j], piece.begin + j < piece.stop, piece.is_first());
       if (P::has_dhistory && piece.is_first() && past.holds(j - overrun))
         store_gradient(p.dhistory, lane, past.at(j - overrun), piece, piece.start + j - overrun);
     }
-    for (; t + batch <= loads_end; t += batch) {  // most tokens, and none needs a test
-      Token current[batch];
-      UNROLL for (int j = 0; j < batch; ++j) {
+    for (; t + in_flight <= loads_end; t += in_flight) {  // most tokens, and none needs a test
+      Token current[in_flight];
+      UNROLL for (int j = 0; j < in_flight; ++j) {
         current[j] = next[j];
-        next[j].fetch(sheets, t + batch + j, loads_end);
+        next[j].fetch(arrays, t + in_flight + j, loads_end);
       }
-      UNROLL for (int j = 0; j < batch; ++j) {
-        step(sheets, t + j, current[j], true, true);
-        store_dx(sheets, piece, t + j - overrun);
+      UNROLL for (int j = 0; j < in_flight; ++j) {
+        step(arrays, t + j, current[j], true, true);
+        store_dx(arrays, piece, t + j - overrun);
       }
     }
     KEEP_ROLLED for (; t < last; ++t) {
-      step(sheets, t, next[0], t < piece.stop, true);
-      store_dx(sheets, piece, t - overrun);
-      UNROLL for (int j = 0; j + 1 < batch; ++j) next[j] = next[j + 1];
+      step(arrays, t, next[0], t < piece.stop, true);
+      store_dx(arrays, piece, t - overrun);
+      UNROLL for (int j = 0; j + 1 < in_flight; ++j) next[j] = next[j + 1];
     }
     if (P::finishes_history && piece.is_first()) finish_history(piece, past);
   }
 
-  DEVICE void store_dx(const Sheets& sheets, const Piece<Index>& piece, Index t) const {
-    if constexpr (P::has_dx) store_gradient(sheets.dx, sheets.lane, Row<Index>{t}, piece, t);
+  DEVICE void store_dx(const Arrays& arrays, const Piece<Index>& piece, Index t) const {
+    if constexpr (P::has_dx) store_gradient(arrays.dx, arrays.lane, Row<Index>{t}, piece, t);
   }
 };
 

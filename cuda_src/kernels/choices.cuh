@@ -26,7 +26,7 @@ template <class P> struct Choices {
     decltype(p.row_of.load(place(p, token, first))) rows[size];
     decltype(p.probs.load(place(p, token, first))) probs[size];
     decltype(p.expert_ids.load(place(p, token, first))) ids[size];
-    auto exists = [&](int i) { return token < Index(p.units) && first + i < Index(p.top); };
+    auto exists = [&](int i) { return token < Index(p.tokens) && first + i < Index(p.top_k); };
     UNROLL for (int i = 0; i < size; ++i) {
       if (!exists(i)) continue;
       rows[i] = p.row_of.load(place(p, token, first + i));

@@ -5,7 +5,7 @@
 // nothing but the final sums. `P::lanes` adjacent lanes, and then threadIdx.y, follow each other in time.
 #pragma once
 #include "common/reduce.cuh"
-#include "kernels/conv_parts.cuh"
+#include "kernels/conv_common.cuh"
 #include "kernels/conv_patches.cuh"
 
 template <class P> struct AlongTime {
@@ -15,7 +15,7 @@ template <class P> struct AlongTime {
   using Tokens = Extent<Index, P::ragged>;
   static constexpr int channels = P::channels, run = P::run, taps = P::taps, reach = taps - 1;
   static constexpr int halo = P::halo;  // the reach, rounded up to a whole vector
-  static constexpr int ahead = P::stores_dx || P::has_dhistory ? reach : 0, window = reach + run + ahead;
+  static constexpr int ahead = P::stores_dx || P::has_dhistory ? reach : 0, inputs = reach + run + ahead;
   using Columns = Lane<Index, channels, 1, channels, false>;
   using Channel = Lane<Index, 1, 1, 1, false>;
 
@@ -85,18 +85,18 @@ template <class P> struct AlongTime {
 
   DEVICE void compute(const Sequence& s, Index t, const Run& loaded, Math (&y)[channels][run],
                       Math (&dx)[channels][run]) {
-    Id ids[window] = {};
+    Id ids[inputs] = {};
     if constexpr (P::has_ids) {
-      UNROLL for (int j = 0; j < window; ++j) {
+      UNROLL for (int j = 0; j < inputs; ++j) {
         Index time = t - reach + j;
         ids[j] = s.tokens.has(time) ? p.ids.load(Row<Index, 2>{s.batch, time}).template get<Id>() : -1;
       }
     }
     UNROLL for (int c = 0; c < channels; ++c) {
-      Math x[window], dz[run + ahead];
-      UNROLL for (int j = 0; j < window; ++j) x[j] = loaded.x_at(c, j - reach);
+      Math x[inputs], dz[run + ahead];
+      UNROLL for (int j = 0; j < inputs; ++j) x[j] = loaded.x_at(c, j - reach);
       if (P::has_history && t - reach < s.tokens.start) {
-        UNROLL for (int j = 0; j < window; ++j)
+        UNROLL for (int j = 0; j < inputs; ++j)
           if (is_in_history(s, t - reach + j))
             x[j] = p.history.load(channel(c), s.past.at(t - reach + j - s.tokens.start)).template get<Math>(0);
       }
@@ -144,10 +144,10 @@ template <class P> struct AlongTime {
       Past<P> past(p, piece.sequence);
       Sequence s{tokens, piece.batch, past, p.x.from(piece.batch, lane.first), p.dy.from(piece.batch, lane.first)};
       if (P::has_dhistory && piece.is_first()) t -= run;
-      KEEP_ROLLED for (; t < end && !past.is_padding; t += P::batch * step) {
-        Run runs[P::batch];
-        UNROLL for (int j = 0; j < P::batch; ++j) runs[j].fetch(s, t + j * step);
-        UNROLL for (int j = 0; j < P::batch; ++j) {
+      KEEP_ROLLED for (; t < end && !past.is_padding; t += P::in_flight * step) {
+        Run runs[P::in_flight];
+        UNROLL for (int j = 0; j < P::in_flight; ++j) runs[j].fetch(s, t + j * step);
+        UNROLL for (int j = 0; j < P::in_flight; ++j) {
           if (t + j * step >= end) break;
           Math values[channels][run], gradients[channels][run];
           compute(s, t + j * step, runs[j], values, gradients);

@@ -8,19 +8,19 @@ template <class Index, bool Ragged> struct Extent {
   Index start, stop;
 
   DEVICE bool has(Index t) const { return t >= start && t < stop; }
-  DEVICE bool has(Index run, int i) const { return has(Ragged ? run + i : run); }
-  DEVICE bool covers(Index run, int tokens) const { return has(run) && (!Ragged || run + tokens <= stop); }
-  DEVICE bool cuts(Index run, int tokens) const { return Ragged && run < stop && run + tokens > start; }
+  DEVICE bool has(Index first, int i) const { return has(Ragged ? first + i : first); }
+  DEVICE bool covers(Index first, int tokens) const { return has(first) && (!Ragged || first + tokens <= stop); }
+  DEVICE bool cuts(Index first, int tokens) const { return Ragged && first < stop && first + tokens > start; }
 };
 
 // Vector elements move in one instruction.
 template <class T, bool AlongTime, int Vector, int Channels, int Tokens> struct Patch {
-  Bits<Vector * sizeof(T)> part[Channels * Tokens / Vector];
+  Bits<Vector * sizeof(T)> bits[Channels * Tokens / Vector];
 
   static DEVICE int place(int channel, int i) { return AlongTime ? channel * Tokens + i : i * Channels + channel; }
 
   template <class Math> DEVICE Math get(int channel, int i) const {
-    return decode<T, Math>(part[place(channel, i) / Vector], place(channel, i) % Vector);
+    return decode<T, Math>(bits[place(channel, i) / Vector], place(channel, i) % Vector);
   }
 };
 
@@ -46,17 +46,17 @@ template <class T, bool AlongTime, int Access> struct Patches {
     if constexpr (!AlongTime) {
       UNROLL for (int i = 0; i < Tokens; ++i)
         UNROLL for (int c = 0; c < Channels; c += vector)
-          if (extent.has(t, i)) patch.part[patch.place(c, i) / vector] = load_bits<vector * size>(address(t, c, i));
+          if (extent.has(t, i)) patch.bits[patch.place(c, i) / vector] = load_bits<vector * size>(address(t, c, i));
     } else if (extent.covers(t, Tokens)) {
       UNROLL for (int c = 0; c < Channels; ++c)
         UNROLL for (int i = 0; i < Tokens; i += vector)
-          patch.part[patch.place(c, i) / vector] = load_bits<vector * size>(address(t, c, i));
+          patch.bits[patch.place(c, i) / vector] = load_bits<vector * size>(address(t, c, i));
     } else if (extent.cuts(t, Tokens)) {
       UNROLL for (int n = 0; n < Channels * Tokens; ++n) {
         Bits<size> one = {};
         if (extent.has(t, n % Tokens)) one = load_bits<size>(address(t, n / Tokens, n % Tokens));
         UNROLL for (int w = 0; w < (size + 3) / 4; ++w)
-          patch.part[n / vector].word[n % vector * size / 4 + w] |= one.word[w] << n % vector * size % 4 * 8;
+          patch.bits[n / vector].word[n % vector * size / 4 + w] |= one.word[w] << n % vector * size % 4 * 8;
       }
     }
     return patch;

@@ -3,7 +3,7 @@
 #pragma once
 #include "common/math.cuh"
 #include "common/tile.cuh"
-#include "kernels/conv_parts.cuh"
+#include "kernels/conv_common.cuh"
 
 // Columns that all exist. Without a test before each access, all loads are issued before the first is waited for.
 template <class Index, int Size> struct WholeLane : Lane<Index, Size, 1, Size, false> {
@@ -12,15 +12,15 @@ template <class Index, int Size> struct WholeLane : Lane<Index, Size, 1, Size, f
   template <int N> DEVICE WholeLane<Index, N * Size> times() const { return {{N * this->first, N * this->width}}; }
 };
 
-// A history of Length entries. A Woven one is stored [D, Length] without gaps, and moves as one long row.
-template <int Length, bool Woven, class Array, class Columns, class Index> struct Entries {
+// A history of Length entries. A Flat one is stored [D, Length] without gaps, and moves as one long row.
+template <int Length, bool Flat, class Array, class Columns, class Index> struct Entries {
   static constexpr int size = Columns::size;
   const Array& array;
   Columns lane;
   Index slot;
 
   template <class Math> DEVICE void load(Math (*values)[size]) const {
-    if constexpr (Woven) {
+    if constexpr (Flat) {
       auto all = array.load(lane.template times<Length>(), Row<Index>{slot});
       UNROLL for (int i = 0; i < size * Length; ++i) values[i % Length][i / Length] = all.template get<Math>(i);
     } else {
@@ -29,7 +29,7 @@ template <int Length, bool Woven, class Array, class Columns, class Index> struc
   }
 
   template <class Math> DEVICE void store(const Math (*values)[size]) const {
-    if constexpr (Woven) {
+    if constexpr (Flat) {
       Math all[size * Length];
       UNROLL for (int i = 0; i < size * Length; ++i) all[i] = values[i % Length][i / Length];
       array.store(lane.template times<Length>(), Row<Index>{slot}, all);
@@ -41,29 +41,29 @@ template <int Length, bool Woven, class Array, class Columns, class Index> struc
 
 template <class P, class Columns, class Index> DEVICE void take_step(const P& p, const Columns& lane, Index sequence) {
   using Math = typename P::Math;
-  using Old = Entries<P::length, P::history_is_woven, decltype(P::history), Columns, Index>;
-  using New = Entries<P::length, P::history_out_is_woven, decltype(P::history_out), Columns, Index>;
+  using Old = Entries<P::length, P::history_is_flat, decltype(P::history), Columns, Index>;
+  using New = Entries<P::length, P::history_out_is_flat, decltype(P::history_out), Columns, Index>;
   constexpr int size = Columns::size, taps = P::taps, length = P::length, tokens = P::tokens;
 
   Past<P> past(p, sequence);
-  Math line[length + tokens][size] = {};  // the history, then x
-  UNROLL for (int t = 0; t < tokens; ++t) unpack(p.x.load(lane, Row<Index, 2>{sequence, t}), line[length + t]);
+  Math inputs[length + tokens][size] = {};  // the history, then x
+  UNROLL for (int t = 0; t < tokens; ++t) unpack(p.x.load(lane, Row<Index, 2>{sequence, t}), inputs[length + t]);
   Filter<P, Columns> filter(p, lane);
   if (!past.is_padding && past.holds(-1)) {
-    Old{p.history, lane, past.slot}.load(line);
+    Old{p.history, lane, past.slot}.load(inputs);
     if constexpr (P::has_rewind) {
       KEEP_ROLLED for (Index dropped = past.kept; dropped < length; ++dropped)
         UNROLL for (int j = length - 1; j >= 0; --j)
-          UNROLL for (int i = 0; i < size; ++i) line[j][i] = j ? line[j - (j > 0)][i] : 0;
+          UNROLL for (int i = 0; i < size; ++i) inputs[j][i] = j ? inputs[j - (j > 0)][i] : 0;
     }
   }
-  if (!past.is_padding) New{p.history_out, lane, past.slot}.store(line + tokens);
+  if (!past.is_padding) New{p.history_out, lane, past.slot}.store(inputs + tokens);
 
   UNROLL for (int t = 0; t < tokens; ++t) {
     Math y[size];
     UNROLL for (int i = 0; i < size; ++i) {
       Math z = filter.bias[i];
-      UNROLL for (int k = 0; k < taps; ++k) z += filter.weight[k][i] * line[length + t - taps + 1 + k][i];
+      UNROLL for (int k = 0; k < taps; ++k) z += filter.weight[k][i] * inputs[length + t - taps + 1 + k][i];
       Math value = p.function(z).value;  // outside the choice, which would become a branch for each channel
       y[i] = past.is_padding ? 0 : value;
     }

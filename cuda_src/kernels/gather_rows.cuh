@@ -9,10 +9,10 @@ template <class P> DEVICE void gather_rows(const P& p) {
   constexpr int size = Tile<P>::size;
   Tile<P> tile(p);
   Index token = tile.band.begin + Index(threadIdx.y);
-  if (token >= Index(p.units)) return;
+  if (token >= Index(p.tokens)) return;
 
   Math sums[size] = {};
-  for (Index first = 0; first < Index(p.top); first += P::in_flight) {
+  for (Index first = 0; first < Index(p.top_k); first += P::in_flight) {
     Choices<P> choices(p, token, first);
     decltype(p.by_row.load(tile.lane, Row<Index>{})) loaded[P::in_flight];
     decltype(p.bias.load(tile.lane, Row<Index>{})) bias[P::in_flight];

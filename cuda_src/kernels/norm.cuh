@@ -8,7 +8,7 @@ template <class P> DEVICE void norm(const P& p) {
   constexpr int size = Tile<P>::size;
   // Results are stored a chunk at a time, so that few wait in registers. Very short chunks are stored all at once.
   // clang-format off
-  using Part = Lane<Index, P::chunk, P::chunk < 4 ? P::chunks : 1, P::strip * P::chunk, P::ragged>;
+  using Stored = Lane<Index, P::chunk, P::chunk < 4 ? P::chunks : 1, P::strip * P::chunk, P::ragged>;
   // clang-format on
   NormTile<P> tile(p);
   // A wide row and its gate fill the registers, so the forward pass loads the weights only after the sums.
@@ -33,11 +33,11 @@ template <class P> DEVICE void norm(const P& p) {
       sums.dot = p.row_sums.load(Row<Index, 2>{tile.entry(p, row), 1}).template get<Math>();
     }
     Math r = inverse_root(p.mean_factor * sums.squares + p.eps), along_n = p.mean_factor * sums.dot * r;
-    UNROLL for (int first = 0; first < size; first += Part::size) {
-      Part part = {tile.lane.column(first), tile.lane.width};
-      if (Part::size < size && !part.has(0)) continue;  // the branch also keeps the compiler from mixing the parts
-      Math y[Part::size], dx[Part::size], dgate[Part::size];
-      UNROLL for (int i = 0; i < Part::size; ++i) {
+    UNROLL for (int first = 0; first < size; first += Stored::size) {
+      Stored stored = {tile.lane.column(first), tile.lane.width};
+      if (Stored::size < size && !stored.has(0)) continue;  // the branch also keeps the compiler from mixing the parts
+      Math y[Stored::size], dx[Stored::size], dgate[Stored::size];
+      UNROLL for (int i = 0; i < Stored::size; ++i) {
         auto t = in.terms(p, weights, first + i);
         Math n = t.u * r, du = r * (t.dy * t.w * t.after - n * along_n);
         y[i] = t.w * n * t.after;
@@ -45,9 +45,9 @@ template <class P> DEVICE void norm(const P& p) {
         dgate[i] = P::gate_before_norm ? du * t.x * t.f.slope : t.dy * t.w * t.f.slope * n;
         weight_sums[first + i] += t.dy * t.after * n;
       }
-      p.y.store(part, in.where, y);
-      p.dx.store(part, in.where, dx);
-      p.dgate.store(part, in.where, dgate);
+      p.y.store(stored, in.where, y);
+      p.dx.store(stored, in.where, dx);
+      p.dgate.store(stored, in.where, dgate);
     }
   };
   if constexpr (P::holds_one_row) tile.row_by_row(fetch, use);

@@ -17,8 +17,8 @@ template <class Math> DEVICE NormSums<Math> exchange_lanes(NormSums<Math> sums, 
 // Adds a zero that the compiler cannot see through. It then decodes these values again where they are next used,
 // instead of keeping each as a float, with all that was computed from it, in registers that a wide row does not leave.
 template <class T, int Size, int Access> DEVICE void forget_decoded(Loaded<T, Size, Access>& loaded, u32 zero) {
-  UNROLL for (auto& part : loaded.part) {
-    UNROLL for (u32& word : part.word) word += zero;
+  UNROLL for (auto& bits : loaded.bits) {
+    UNROLL for (u32& word : bits.word) word += zero;
   }
 }
 

@@ -34,28 +34,28 @@ template <class P> struct PartsOfRow {
 
   Index row;
   bool exists;
-  Columns lanes[2];
+  Columns columns[2];
   decltype(row_store<0>(*static_cast<P*>(nullptr)).fetch(Columns(), Index(), true)) known;
   decltype(row_store<1>(*static_cast<P*>(nullptr)).fetch(Columns(), Index(), true)) up_known;
 
   DEVICE PartsOfRow(const P& p, const Tile<P>& tile, Index row) : row(row), exists(row < tile.band.end) {
-    lanes[0] = lane_of<0>(p, tile), lanes[1] = lane_of<1>(p, tile);
-    known = row_store<0>(p).fetch(lanes[0], row, exists);
-    up_known = row_store<1>(p).fetch(lanes[1], row, exists);
+    columns[0] = lane_of<0>(p, tile), columns[1] = lane_of<1>(p, tile);
+    known = row_store<0>(p).fetch(columns[0], row, exists);
+    up_known = row_store<1>(p).fetch(columns[1], row, exists);
   }
 
   template <class Math>
   DEVICE void put(const P& p, const Math (&values)[2][part_size], const u32 (&amax)[2], bool is_live) const {
     if (!exists) return;
-    row_store<0>(p).put(lanes[0], row, values[0], amax[0], known, is_live);
-    row_store<1>(p).put(lanes[1], row, values[1], amax[1], up_known, is_live);
+    row_store<0>(p).put(columns[0], row, values[0], amax[0], known, is_live);
+    row_store<1>(p).put(columns[1], row, values[1], amax[1], up_known, is_live);
   }
 
   // Every thread of the block must call it.
   template <class Math> DEVICE void store(const P& p, const Math (&values)[2][part_size], bool is_live) const {
-    constexpr Span span = decltype(P::store)::span;
-    u32 amax[2] = {amax_of(lanes[0], values[0]), amax_of(lanes[1], values[1])};
-    if constexpr (P::has_run && (span == Span::row || span == Span::tensor)) {
+    constexpr Scope scope = decltype(P::store)::scope;
+    u32 amax[2] = {amax_of(columns[0], values[0]), amax_of(columns[1], values[1])};
+    if constexpr (P::has_run && (scope == Scope::row || scope == Scope::tensor)) {
       amax[0] = amax[1] = shared_amax<P>(p.store, greater(amax[0], amax[1]));
     } else {
       amax[0] = shared_amax<P>(row_store<0>(p), amax[0]);

@@ -58,8 +58,8 @@ template <class P> DEVICE void quantize_band(const P& p, Tile<P> tile) {
       amax = reduce_row<P>(amax, Larger());
       if (threadIdx.x == 0) p.amaxes.store(Row<Index, 2>{own, tile.number}, i32(amax));
     } else {
-      for (Index part = Index(threadIdx.x); part < Index(p.tiles.value); part += Index(blockDim.x))
-        amax = greater(amax, u32(p.amaxes.load(Row<Index, 2>{own, part}).template get<i32>()));
+      for (Index n = Index(threadIdx.x); n < Index(p.tiles.value); n += Index(blockDim.x))
+        amax = greater(amax, u32(p.amaxes.load(Row<Index, 2>{own, n}).template get<i32>()));
       amax = reduce_row<P>(amax, Larger());
       sweep(p, tile, [&](Index row, const RowInputs<P>& in, const Math* y) { store(tile.lane, row, in, y, amax); });
     }

@@ -81,14 +81,14 @@ template <class P> struct Square {
 
   // Nothing is parked yet, so the planes are free for this.
   DEVICE void pool_amax() {
-    u32 thread = threadIdx.y * across + threadIdx.x, lane = thread % warp_size, *of_warp = shared_memory<u32>();
+    u32 thread = threadIdx.y * across + threadIdx.x, in_warp = thread % warp_size, *of_warp = shared_memory<u32>();
     UNROLL for (int part = 0; part < P::parts; ++part) {
       amax[part] = reduce_lanes<warp_size>(amax[part], Larger());
-      if (lane == 0) of_warp[part * warps + thread / warp_size] = amax[part];
+      if (in_warp == 0) of_warp[part * warps + thread / warp_size] = amax[part];
     }
     block_barrier();
     UNROLL for (int part = 0; part < P::parts; ++part)
-      amax[part] = reduce_lanes<warps>(of_warp[part * warps + lane % warps], Larger());
+      amax[part] = reduce_lanes<warps>(of_warp[part * warps + in_warp % warps], Larger());
   }
 
   // A warp takes the columns of one place in the plane: 8 lanes go down each 4 bytes of it.
@@ -110,7 +110,7 @@ template <class P> struct Square {
       UNROLL for (int n = 0; n < per_word; ++n) {
         float values[column_size];
         UNROLL for (int i = 0; i < column_size; ++i) values[i] = decode<Parked, float>(words[i], n);
-        u32 pooled = store.span == Span::square ? amax[part] : shared_amax<P>(store, amax_of(lane, values));
+        u32 pooled = store.scope == Scope::square ? amax[part] : shared_amax<P>(store, amax_of(lane, values));
         if (column + n < width) store.put(lane, row + n, values, pooled, known[n]);
       }
     }
@@ -163,7 +163,7 @@ template <class P> DEVICE void quantize_squares(const P& p) {
     if constexpr (!P::rows_wait) parts.store(p, values, in[turn].is_live);
     if constexpr (P::has_squares) {
       UNROLL for (int part = 0; part < P::parts; ++part)
-        square.amax[part] = greater(square.amax[part], amax_of(parts.lanes[part], values[part]));
+        square.amax[part] = greater(square.amax[part], amax_of(parts.columns[part], values[part]));
     }
     square.hold(turn, values);
   }

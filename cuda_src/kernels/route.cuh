@@ -4,8 +4,8 @@
 #include "kernels/route_counts.cuh"
 
 template <class P> DEVICE void route(const P& p) {
-  i32 lane = threadIdx.x, warp = threadIdx.y, warps = blockDim.y, block = blockIdx.x, experts = i32(p.experts);
-  i32 thread = warp * warp_size + lane, threads = warps * warp_size;
+  i32 in_warp = threadIdx.x, warp = threadIdx.y, warps = blockDim.y, block = blockIdx.x, experts = i32(p.experts);
+  i32 thread = warp * warp_size + in_warp, threads = warps * warp_size;
   auto aligned = [&](i32 rows) { return p.align.divide(rows + i32(p.align.value) - 1) * i32(p.align.value); };
 
   // Each holds a number for every expert: at first a count of choices, and in the end a row.
@@ -22,14 +22,14 @@ template <class P> DEVICE void route(const P& p) {
     if constexpr (!P::has_counts) add_to_shared(all + expert, 1);
   });
   if constexpr (P::has_counts) {
-    constexpr int batch = 4;  // loads in flight
-    for (i32 expert = lane; expert < experts; expert += warp_size) {
+    constexpr int in_flight = 4;  // loads
+    for (i32 expert = in_warp; expert < experts; expert += warp_size) {
       i32 total = 0, before = 0;
-      for (i32 first = warp * batch; first < p.blocks; first += warps * batch) {
-        i32 counts[batch] = {};
-        UNROLL for (int i = 0; i < batch; ++i)
+      for (i32 first = warp * in_flight; first < p.blocks; first += warps * in_flight) {
+        i32 counts[in_flight] = {};
+        UNROLL for (int i = 0; i < in_flight; ++i)
           if (first + i < p.blocks) counts[i] = p.counts.load(Row<i32, 2>{first + i, expert}).template get<i32>();
-        UNROLL for (int i = 0; i < batch; ++i) total += counts[i], before += first + i < block ? counts[i] : 0;
+        UNROLL for (int i = 0; i < in_flight; ++i) total += counts[i], before += first + i < block ? counts[i] : 0;
       }
       add_to_shared(all + expert, total);
       add_to_shared(earlier + expert, before);
@@ -37,13 +37,13 @@ template <class P> DEVICE void route(const P& p) {
   }
   block_barrier();
 
-  if (warp == 0) {  // each lane takes some adjacent experts
-    i32 share = (experts + warp_size - 1) / warp_size, first = lane * share, end = lesser(first + share, experts);
+  if (warp == 0) {  // each thread takes some adjacent experts
+    i32 share = (experts + warp_size - 1) / warp_size, first = in_warp * share, end = lesser(first + share, experts);
     i32 total = 0, start = 0;
     for (i32 expert = first; expert < end; ++expert) total += aligned(all[expert]);
     UNROLL for (int distance = 1; distance < warp_size; distance *= 2) {
       i32 other = exchange_lanes(total, distance);
-      if (lane & distance) start += other;
+      if (in_warp & distance) start += other;
       total += other;
     }
     for (i32 expert = first; expert < end; ++expert) {
@@ -69,7 +69,7 @@ template <class P> DEVICE void route(const P& p) {
 
   for_each_choice(p, [&](i32 choice, i32 expert) {
     u32 peers = lanes_with(expert);
-    i32 rank = count_bits(peers & ((1u << lane) - 1)), row = expert < 0 ? -1 : own[expert] + rank;
+    i32 rank = count_bits(peers & ((1u << in_warp) - 1)), row = expert < 0 ? -1 : own[expert] + rank;
     warp_barrier();
     if (expert >= 0 && rank == 0) own[expert] = row + count_bits(peers);
     warp_barrier();
@@ -80,7 +80,7 @@ template <class P> DEVICE void route(const P& p) {
   // The rows without a choice: each group's filler, and all after the last group.
   if (p.align.value > 1)
     for (i32 expert = block * warps + warp; expert < experts; expert += i32(p.blocks) * warps)
-      for (i32 row = all[expert] + lane; row < aligned(all[expert]); row += warp_size)
+      for (i32 row = all[expert] + in_warp; row < aligned(all[expert]); row += warp_size)
         p.choices.store(Row<i32>{row}, -1);
   for (i32 row = aligned(all[experts - 1]) + block * threads + thread; row < p.row_count;
        row += i32(p.blocks) * threads)

@@ -1,20 +1,20 @@
-// How many choices each block of `route` has for each expert. A warp takes `span` adjacent choices.
+// How many choices each block of `route` has for each expert. A warp takes `per_warp` adjacent choices.
 #pragma once
 #include "common/matrix.cuh"
 
 // Calls use(choice, expert) for the warp's choices, 32 at a time, with all its lanes. A dropped one has expert -1.
 template <class P, class Use> DEVICE void for_each_choice(const P& p, Use use) {
-  i64 first = (i64(blockIdx.x) * blockDim.y + threadIdx.y) * p.span;
+  i64 first = (i64(blockIdx.x) * blockDim.y + threadIdx.y) * p.per_warp;
   auto expert_of = [&](i64 choice) {
-    if (choice >= lesser(first + p.span, p.count)) return -1;
+    if (choice >= lesser(first + p.per_warp, p.count)) return -1;
     i64 id = p.ids.load(p.shape.split(i32(choice))).template get<i64>();
     return id >= 0 && id < p.experts ? i32(id) : -1;
   };
   i32 next = expert_of(first + threadIdx.x);
-  for (i64 round = first; round < lesser(first + p.span, p.count); round += warp_size) {
+  for (i64 start = first; start < lesser(first + p.per_warp, p.count); start += warp_size) {
     i32 expert = next;
-    next = expert_of(round + warp_size + threadIdx.x);  // in flight meanwhile
-    use(i32(round + threadIdx.x), expert);
+    next = expert_of(start + warp_size + threadIdx.x);  // in flight meanwhile
+    use(i32(start + threadIdx.x), expert);
   }
 }
 

@@ -10,19 +10,19 @@ template <class P> DEVICE void spread_rows(const P& p) {
   using Math = typename P::Math;
   constexpr int size = Tile<P>::size, in_flight = P::in_flight;
   Tile<P> tile(p);
-  Index token = tile.band.begin + Index(threadIdx.y), top = greater(Index(p.top), Index(1));
+  Index token = tile.band.begin + Index(threadIdx.y), top_k = greater(Index(p.top_k), Index(1));
 
-  for (Index first = 0; first < top; first += in_flight) {
+  for (Index first = 0; first < top_k; first += in_flight) {
     auto lane = tile.lane;
     decltype(p.by_token.load(lane, Choices<P>::where_token(p, token))) own;
     auto load_own = [&] {
-      if (token < Index(p.units)) own = p.by_token.load(lane, Choices<P>::where_token(p, token));
+      if (token < Index(p.tokens)) own = p.by_token.load(lane, Choices<P>::where_token(p, token));
     };
     load_own();
 
     // The rows are dealt out to the tokens, to find those that no choice fills.
-    Index first_row = token * top + first;
-    auto is_dealt = [&](int k) { return P::has_choice_of && first + k < top && first_row + k < Index(p.row_count); };
+    Index first_row = token * top_k + first;
+    auto is_dealt = [&](int k) { return P::has_choice_of && first + k < top_k && first_row + k < Index(p.row_count); };
     decltype(p.choice_of.load(Row<Index>{})) choice_of[in_flight];
     UNROLL for (int k = 0; k < in_flight; ++k)
       if (is_dealt(k)) choice_of[k] = p.choice_of.load(Row<Index>{first_row + k});
@@ -64,7 +64,7 @@ template <class P> DEVICE void spread_rows(const P& p) {
     if constexpr (P::has_dprobs) {
       UNROLL for (int k = 0; k < in_flight; ++k) {
         Math product = reduce_row<P>(products[k]);
-        if (threadIdx.x == 0 && token < Index(p.units) && first + k < Index(p.top))
+        if (threadIdx.x == 0 && token < Index(p.tokens) && first + k < Index(p.top_k))
           p.dprobs.store(Row<Index, 2>{token, first + k}, product);
       }
     }

@@ -1,6 +1,6 @@
 // Adds up, in a fixed order, the partial sums that another kernel's blocks left in the workspace.
 #pragma once
-#include "common/live_rows.cuh"
+#include "common/bands.cuh"
 #include "common/reduce.cuh"
 
 // Each segment of a result has the same number of terms.
@@ -47,13 +47,13 @@ template <class Math, class Partials, class Terms, class Shape, class Result, cl
     if (is_wanted) {
       Index segment = columns.divide(element), column = element - segment * Index(columns.value);
       Index end = terms.first_band(segment + 1);
-      constexpr int batch = 8;  // loads in flight
-      for (Index term = terms.first_band(segment) + down; term < end; term += batch * depth) {
-        Math values[batch] = {};
-        UNROLL for (int i = 0; i < batch; ++i)
+      constexpr int in_flight = 8;  // loads
+      for (Index term = terms.first_band(segment) + down; term < end; term += in_flight * depth) {
+        Math values[in_flight] = {};
+        UNROLL for (int i = 0; i < in_flight; ++i)
           if (term + i * depth < end)
             values[i] = partials.load(Row<Index, 2>{term + i * depth, column}).template get<Math>();
-        UNROLL for (int i = 0; i < batch; ++i) total[0] += values[i];
+        UNROLL for (int i = 0; i < in_flight; ++i) total[0] += values[i];
       }
     }
     sum_down(total, position, across, down, depth);

@@ -38,11 +38,14 @@ def in_interleaved_bands(tiles: Tiling, rows: int, band_bytes: int, target: Targ
     together = target.summing_blocks // tall.tiles
     if together < 4 or tall.across > WARP:
         return tall  # their rows are long stretches already
-    steps, most_spans = ceil_div(rows, together * tall.down), target.partial_sum_bytes // max(together * band_bytes, 1)
-    if steps < SUMMING_TURNS // 2 or not most_spans:
+    all_turns, most_spans = (
+        ceil_div(rows, together * tall.down),
+        target.partial_sum_bytes // max(together * band_bytes, 1),
+    )
+    if all_turns < SUMMING_TURNS // 2 or not most_spans:
         return tall
     turns = _summing_turns(tall) * (2 if tall.down >= WARP else 1)  # a deep block takes longer to add up
-    height = tall.down * ceil_div(steps, min(ceil_div(steps, turns), most_spans))
+    height = tall.down * ceil_div(all_turns, min(ceil_div(all_turns, turns), most_spans))
     return tall._replace(height=height, interleaved=together, ahead=tall.ahead * together)
 
 

@@ -57,15 +57,15 @@ class Columns(NamedTuple):
 
     @classmethod
     def spread(cls, width: int, chunk: int, per_thread: int) -> "Columns":
-        runs = max(ceil_div(width, chunk), 1)
+        in_row = max(ceil_div(width, chunk), 1)
         chunks = max(per_thread // chunk, 1)
         if chunks == 1:
-            return cls(width, chunk, 1, 1, runs)
-        if chunks == 8 and runs <= WARP * 9:
+            return cls(width, chunk, 1, 1, in_row)
+        if chunks == 8 and in_row <= WARP * 9:
             chunks = 9  # one more spares a second warp that would be nearly idle
-        strip = min(WARP, next_power_of_two(ceil_div(runs, min(chunks, 5))))  # longer strips coalesce better
-        strips = ceil_div(runs, strip * chunks)
-        return cls(width, chunk, ceil_div(runs, strips * strip), strip, strips * strip)
+        strip = min(WARP, next_power_of_two(ceil_div(in_row, min(chunks, 5))))  # longer strips coalesce better
+        strips = ceil_div(in_row, strip * chunks)
+        return cls(width, chunk, ceil_div(in_row, strips * strip), strip, strips * strip)
 
     @property
     def per_thread(self) -> int:

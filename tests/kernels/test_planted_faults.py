@@ -42,7 +42,7 @@ FAULTS = {
     ),
     "exit before a barrier": (BACKWARD, "work.finish_band();", "if (threadIdx.y) work.finish_band();", "barrier"),
     "unwritten output": (BACKWARD, "p.dx.store(", "if (threadIdx.x != 5) p.dx.store(", WRONG),
-    "unwritten shared memory": (REDUCE, "lane < warps ?", "lane <= warps ?", WRONG),
+    "unwritten shared memory": (REDUCE, "in_warp < warps ?", "in_warp <= warps ?", WRONG),
     "signed overflow": ("common/tile.cuh", "thread = number *", "thread = (number + 0x7fffffff) *", "_overflow"),
 }
 

@@ -206,14 +206,14 @@ def _in_summing_bands(operands: Operands, tiles: Tiling, sums: Sums) -> Tiling:
     return tiles._replace(ahead=0) if is_masked else tiles  # masked rows stay unread
 
 
-def _band_sums(operands: Operands, result: View, is_per_expert: bool, bands: Bands, parts: int = 1) -> View:
+def _band_sums(operands: Operands, result: View, is_per_expert: bool, bands: Bands, per_band: int = 1) -> View:
     """Where the bands leave their sums for `result`, [experts, columns]. Each band leaves `parts` rows."""
-    count = bands.count(operands.rows) * parts
+    count = bands.count(operands.rows) * per_band
     segments, terms = (bands.segments, bands.uneven_terms) if is_per_expert else (1, None)
     if count == segments and terms is None:
         return result
-    if terms and parts > 1:
-        terms = fields.record("TileTerms", [terms], terms, fields.integer(parts))
+    if terms and per_band > 1:
+        terms = fields.record("TileTerms", [terms], terms, fields.integer(per_band))
     partials = operands.workspace.take((count, result.shape[-1]), operands.math)
     operands.workspace.sums.append(Sum(partials, result, segments, terms))
     return partials

@@ -16,7 +16,7 @@ _NO_PATCHES = Field("NoPatches", fields.ABSENT.parts)
 
 
 def _phase(view: View) -> tuple[int, ...]:
-    """The elements by which the first token is off alignment, and what each batch and each channel adds to that."""
+    """By how many elements the first token is misaligned, and what each sequence and each channel adds to that."""
     steps = view.misalignment + view.offset, view.strides[0], view.strides[2]
     return tuple(step % VECTOR_BYTES // view.itemsize for step in steps)
 
@@ -46,21 +46,21 @@ def along_time(call: Operands) -> Launch:
         choices = tuning.WHOLE_RUNS_BACKWARD
     else:
         choices = tuning.TIME_BACKWARD if call.is_backward else tuning.TIME_FORWARD
-    channels, lanes, warps, threads, batch, length, resident = choices
+    channels, lanes, warps, threads, in_flight, length, resident = choices
     channels = math.gcd(call.channels(channels), call.width)
     halo = next_power_of_two(call.taps - 1)
     run = max(VECTOR_BYTES // call.views["x"].itemsize, 4, halo)
     if run * call.views["x"].itemsize > VECTOR_BYTES or halo > 4 or "sequence_ids" in call.views:
-        batch, resident = max(batch // 2, 1), min(resident, 512)  # these need more registers
+        in_flight, resident = max(in_flight // 2, 1), min(resident, 512)  # these need more registers
 
     # Short sequences leave the spare threads to more channels.
     runs = next_power_of_two(ceil_div(call.tokens // max(call.sequences if call.is_packed else 1, 1), run))
     lanes = min(lanes, runs)
     warps = min(warps, runs // lanes)
-    batch = min(batch, runs // (lanes * warps))
+    in_flight = min(in_flight, runs // (lanes * warps))
     across = max(threads // warps, WARP)
     tiles = ceil_div(call.width, across // lanes * channels)
-    while length > lanes * warps * run * batch and call.piece_count(length) * tiles < call.target.busy_blocks:
+    while length > lanes * warps * run * in_flight and call.piece_count(length) * tiles < call.target.busy_blocks:
         length //= 2
     count, sum_bytes = call.piece_count(length), call.sums_per_channel * ITEMSIZE[call.math]
     most_bands = call.target.partial_sum_bytes // (call.width * sum_bytes) if call.width * sum_bytes else count
@@ -74,7 +74,12 @@ def along_time(call: Operands) -> Launch:
         types=call.types,
         constants={
             **call.constants,
-            **{"channels": channels, "run": run, "halo": halo, "lanes": lanes, "batch": batch, "ragged": is_ragged},
+            "channels": channels,
+            "run": run,
+            "halo": halo,
+            "lanes": lanes,
+            "in_flight": in_flight,
+            "ragged": is_ragged,
             "stores_dx": "dx" in call.arrays,
         },
         fields={

@@ -21,9 +21,9 @@ def move_history(call: Operands, may_be_in_place: bool) -> Launch:
         wanted = max(row_bytes // (chunk * itemsize), threads // next_power_of_two(length))
         columns = min(wanted, threads, next_power_of_two(ceil_div(call.width, chunk)))
         depth = threads // columns
-    batch = tuning.HISTORY_BATCH * (2 if chunk * itemsize <= 4 else 1)
-    span_rows = max(length, 1) if may_be_in_place else batch * depth
-    tiles, spans = ceil_div(call.width, columns * chunk), ceil_div(length, span_rows)
+    in_flight = tuning.HISTORY_IN_FLIGHT * (2 if chunk * itemsize <= 4 else 1)
+    height = max(length, 1) if may_be_in_place else in_flight * depth
+    tiles, bands = ceil_div(call.width, columns * chunk), ceil_div(length, height)
 
     kernel, parts = fields.specialise(
         "conv_history",
@@ -33,14 +33,14 @@ def move_history(call: Operands, may_be_in_place: bool) -> Launch:
             "chunk": chunk,
             "ragged": call.width % chunk != 0,
             "along_time": along_time,
-            "batch": batch,
+            "in_flight": in_flight,
             "may_be_in_place": may_be_in_place,
         },
         fields={
             "width": fields.integer(call.width),
             "tiles": fields.divisor(tiles),
-            "spans": fields.divisor(spans),
-            "span_rows": fields.integer(span_rows),
+            "bands_per_sequence": fields.divisor(bands),
+            "height": fields.integer(height),
             "pieces": call.pieces(1),
             **dict.fromkeys(("x", "history", "history_out", "dhistory_out", "dhistory"), fields.ABSENT),
             **call.matrices((*sources, result), chunk),
@@ -48,7 +48,7 @@ def move_history(call: Operands, may_be_in_place: bool) -> Launch:
         },
         launch_bounds=(threads, 2),
     )
-    blocks = call.sequences * spans * tiles
+    blocks = call.sequences * bands * tiles
     return Launch(kernel, parts, lambda _: blocks, (depth, columns) if along_time else (columns, depth))
 
 

@@ -1,4 +1,4 @@
-"""A call's arrays as the convolution's kernels take them: the host's half of conv_pieces.cuh and conv_parts.cuh."""
+"""A call's arrays as the convolution's kernels take them: the host's half of conv_pieces.cuh and conv_common.cuh."""
 
 from ..._core.arrays import View, Views, ceil_div
 from ..._core.dtypes import math_dtype

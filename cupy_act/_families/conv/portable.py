@@ -142,7 +142,7 @@ class _Convolution:
     def _predecessors(self, block: Block, begin: int, end: int) -> list[Any]:
         """x, from `reach` steps before to none. Before its start comes an unpacked history, or zeros."""
         reach, tokens = self.reach, end - begin
-        window = self.cut("x", block, max(begin - reach, 0), end)
+        inputs = self.cut("x", block, max(begin - reach, 0), end)
         if begin < reach:
             if self.offsets is None and "history" in self.arrays:
                 length = self.arrays["history"].shape[1]
@@ -150,9 +150,9 @@ class _Convolution:
             else:
                 past = self.zeros(block, reach - begin)
             if surely(end == 1):  # a decoding step needs no copy
-                return [*[past[:, k : k + 1] for k in range(reach)], window]
-            window = self.xp.concatenate([past, window], 1)
-        return [window[:, k : k + tokens] for k in range(reach + 1)]
+                return [*[past[:, k : k + 1] for k in range(reach)], inputs]
+            inputs = self.xp.concatenate([past, inputs], 1)
+        return [inputs[:, k : k + tokens] for k in range(reach + 1)]
 
     def taps(self, block: Block, begin: int, end: int) -> list[_Tap]:
         """The `counts` of the last tell the tokens from the padding."""
@@ -269,8 +269,8 @@ class _Convolution:
     def history_gradient(self, block: Block) -> Any:
         xp, reach, kept, lengths = self.xp, self.reach, block.shape[1], self._sequences(block)[1]
         times, rows = xp.count(0, reach), xp.count(0, kept)
-        window = xp.concatenate([self.cut("history", block, kept - reach, kept), self._read("x", block, times)], 1)
-        taps = [_Tap(window[:, k : k + reach]) for k in range(reach + 1)]
+        inputs = xp.concatenate([self.cut("history", block, kept - reach, kept), self._read("x", block, times)], 1)
+        taps = [_Tap(inputs[:, k : k + reach]) for k in range(reach + 1)]
         live, weight = (times < lengths)[..., None], self.weight[:, block.box[2]]
         dz = self.respond(block, taps, self._read("dy", block, times), live)["dz"]
         gradient = self.zeros(block, kept)

@@ -13,7 +13,7 @@ def is_step(call: Operands) -> bool:
     return is_small and not call.is_backward and not call.is_packed
 
 
-def _is_woven(view: View | None) -> bool:
+def _is_flat(view: View | None) -> bool:
     return view is not None and is_along_time(view) and view.strides[2] == view.shape[1] * view.itemsize
 
 
@@ -31,8 +31,8 @@ def step(call: Operands) -> Launch:
     constants = {**call.constants, "length": length, "tokens": call.tokens}
     members = call.matrices(("x", "y", "history", "history_out"), chunk)
     for name in ("history", "history_out"):
-        constants[f"{name}_is_woven"] = _is_woven(view := call.arrays.get(name))
-        if view is not None and _is_woven(view):
+        constants[f"{name}_is_flat"] = _is_flat(view := call.arrays.get(name))
+        if view is not None and _is_flat(view):
             rows = view.reshaped((view.shape[0], call.width * length), view.strides[:2])
             members[name] = fields.matrix(rows, chunk * length)
     return tiling.launch_tiles(

@@ -29,6 +29,6 @@ MIXED_BACKWARD = (2, 4, 2, 128, 1, 512, 640)
 
 # kernels/conv_history.cuh
 HISTORY_THREADS = 256
-HISTORY_BATCH = 4  # loads in flight
+HISTORY_IN_FLIGHT = 4  # loads in flight
 HISTORY_BYTES = 512  # of a row that a block takes
 HISTORY_IN_PLACE_BYTES = 64  # the same, where a block must take all rows and so blocks would be few

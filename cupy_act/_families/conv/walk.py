@@ -17,11 +17,11 @@ def walk(call: Operands, finishes_history: bool) -> Launch:
 
     # Tokens in flight, as registers allow.
     is_roomy = chunk == channels and chunk * call.views["x"].itemsize <= 8 and "sequence_ids" not in call.views
-    batch = (6 if call.is_backward else 8) if is_roomy else 4
+    in_flight = (6 if call.is_backward else 8) if is_roomy else 4
     length = _piece_length(call, columns)
     tiles = _tiling(call, columns, call.piece_count(length))
     if call.sums_per_channel and call.target.processors and length == tuning.BACKWARD_LENGTH:
-        length = _fitted_length(call, tiles, batch)
+        length = _fitted_length(call, tiles, in_flight)
     count = call.piece_count(length)
     bands = ceil_div(count, tiles.height)
 
@@ -31,7 +31,11 @@ def walk(call: Operands, finishes_history: bool) -> Launch:
         tiling.even_bands(tiles.height)._replace(count=lambda _: bands),
         (1,),
         types=call.types,
-        constants={**call.constants, "batch": batch if call.tokens > 1 else 1, "finishes_history": finishes_history},
+        constants={
+            **call.constants,
+            "in_flight": in_flight if call.tokens > 1 else 1,
+            "finishes_history": finishes_history,
+        },
         members={
             **call.matrices(LIKE_X + HISTORIES, chunk),
             **call.filter(chunk),
@@ -59,7 +63,7 @@ def _piece_length(call: Operands, columns: Columns) -> int:
     return length
 
 
-def _fitted_length(call: Operands, tiles: Tiling, batch: int) -> int:
+def _fitted_length(call: Operands, tiles: Tiling, in_flight: int) -> int:
     """Backward's blocks are few and slow, so their last wave should be full. Longer pieces need less workspace."""
     per_wave = call.target.processors * tuning.BACKWARD_THREADS // tiling.SMALL_BLOCK_THREADS
 
@@ -70,7 +74,7 @@ def _fitted_length(call: Operands, tiles: Tiling, batch: int) -> int:
     shortest = tuning.BACKWARD_LENGTH
     if call.is_packed:
         return min(shortest, 2 * shortest, key=steps)
-    return min(range(round_up(shortest, batch), 6 * shortest, batch), key=steps)
+    return min(range(round_up(shortest, in_flight), 6 * shortest, in_flight), key=steps)
 
 
 def _tiling(call: Operands, columns: Columns, pieces: int) -> Tiling:

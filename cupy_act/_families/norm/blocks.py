@@ -27,7 +27,7 @@ SLICED_THREADS = 512  # of a block, which takes more rows if they fit; half as m
 FEW_SLICES = 16  # beyond that, each thread takes MOST_VECTORS
 MOST_SLICES = 32
 
-SWEEP_TURNS = 4  # that a block of the first of two passes takes along its row, at the least
+FIRST_PASS_STEPS = 4  # that a block of the first of two passes takes along its row, at the least
 
 _REGISTERS = 65536  # of a multiprocessor
 _SHARED_BYTES = 48 << 10  # of a block
@@ -75,8 +75,8 @@ class Norms:
             return self._plain(tiling.reducing_rows(rows.columns()))
         return self._wide() or self._second_pass()
 
-    def sweep(self) -> tuple[Tiling, int]:
-        """The first of two passes, and into how many pieces it cuts a row so that few rows still fill the card."""
+    def first_pass(self) -> tuple[Tiling, int]:
+        """The tiles of the first of two passes, and how many share a row. Few rows get many, to fill the card."""
         rows, vectors = self.rows, max(MOST_VECTORS // len(self.rows.reads), 1)
         if rows.is_transposed:
             tiles = rows.filled_transposed_tiles(vectors, TRANSPOSED_LANES)
@@ -84,8 +84,8 @@ class Norms:
             tiles = Tiling(rows.columns(vectors), tiling.BLOCK_THREADS, 1, 1, WARP)
         affordable = rows.target.partial_sum_bytes // max(rows.rows * rows.groups * 2 * ITEMSIZE[rows.math], 1)
         wanted = ceil_div(4 * rows.target.busy_blocks, max(tiles.bands(rows.rows) * rows.groups, 1))
-        pieces = max(min(wanted, tiles.tiles // SWEEP_TURNS, affordable), 1)
-        return self.side_by_side(tiles, pieces), pieces
+        tiles_per_row = max(min(wanted, tiles.tiles // FIRST_PASS_STEPS, affordable), 1)
+        return self.side_by_side(tiles, tiles_per_row), tiles_per_row
 
     def side_by_side(self, tiles: Tiling, tiles_per_group: int = 0) -> Tiling:
         """The groups as one long row, as norm_tile.cuh expects them."""
@@ -171,8 +171,8 @@ class Norms:
         at_once = target.summing_blocks // 2 * per_processor  # `summing_blocks` counts two to a multiprocessor
         affordable = target.partial_sum_bytes // (self.band_bytes * partials_each)
         most = max(min(at_once // rows.groups, affordable), 1)
-        steps = max(ceil_div(rows.rows, rows_at_a_time), 1)
-        return ceil_div(steps, ceil_div(steps, most))
+        turns = max(ceil_div(rows.rows, rows_at_a_time), 1)
+        return ceil_div(turns, ceil_div(turns, most))
 
     def _in_one_span(self, tiles: Tiling, per_processor: int) -> Tiling:
         bands = self._bands_at_once(tiles.down, per_processor)

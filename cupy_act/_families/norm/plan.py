@@ -64,12 +64,12 @@ def launch(name: str, formula: Norm, norms: Norms, blocks: Blocks, members: Mapp
 
 
 def _first_pass(formula: Norm, norms: Norms, row_sums: View) -> list[Launch]:
-    rows, (tiles, pieces), count = norms.rows, norms.sweep(), row_sums.shape[0]
-    sums_of_piece, between = row_sums, Workspace()
-    if pieces > 1:
-        sums_of_piece = rows.workspace.take((count * pieces, 2), rows.math)
-        between.sums.append(Sum(sums_of_piece, row_sums, segments=count))
-    members = {"pieces": fields.integer(pieces), "sums_of_piece": fields.values(sums_of_piece)}
+    rows, (tiles, tiles_per_row), count = norms.rows, norms.first_pass(), row_sums.shape[0]
+    sums_of_tile, between = row_sums, Workspace()
+    if tiles_per_row > 1:
+        sums_of_tile = rows.workspace.take((count * tiles_per_row, 2), rows.math)
+        between.sums.append(Sum(sums_of_tile, row_sums, segments=count))
+    members = {"tiles_per_row": fields.integer(tiles_per_row), "sums_of_tile": fields.values(sums_of_tile)}
     return [launch("norm_row_sums", formula, norms, Blocks(tiles), members), *between.add_up(rows.target)]
 
 

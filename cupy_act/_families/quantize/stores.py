@@ -111,9 +111,9 @@ class Store:
         amaxes: Field = ABSENT,
         outer: Shape = (1,),
     ) -> Field:
-        span = "block" if isinstance(format.block, int) else format.block
+        scope = "block" if isinstance(format.block, int) else format.block
         rounding = "e4m3" if format.scale_type == E4M3 else format.rounding
-        described = [C_TYPES[format.element], f"Span::{span}", format.columns, f"Rounding::{rounding}"]
+        described = [C_TYPES[format.element], f"Scope::{scope}", format.columns, f"Rounding::{rounding}"]
         duties = fields.record("Duties", [lanes, finds_amax, "data" in self.kept, "scale" in self.kept])
         result = self.arrays.get("tensor_scale", self.arrays["scale"]) if format.has_tensor_scale else None
         of_tensor = one_value(self.arrays.get("amax")), self._given, one_value(result)

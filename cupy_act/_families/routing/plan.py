@@ -11,7 +11,7 @@ from ..._cuda.tiling import WARP, Columns, Tiling
 from ..._cuda.workspace import Workspace
 
 _SHARED_COUNTS = 12288  # 48 KB
-_ROUNDS_OF_ONE_BLOCK = 4  # up to this many choices a thread, one block is quicker than two launches
+_TURNS_OF_ONE_BLOCK = 4  # up to this many choices a thread, one block is quicker than two launches
 MOST_SORTING_BLOCKS = 128  # each reads the counts of all the others
 _CHOICES_IN_FLIGHT = 8
 
@@ -28,10 +28,10 @@ def route(views: Views, align: int, target: Target) -> Plan:
     count, workspace = tokens * top, Workspace()
     warps = min(_SHARED_COUNTS // experts - 2, WARP)
     most_blocks = min(MOST_SORTING_BLOCKS, target.busy_blocks)
-    blocks = 1 if count <= _ROUNDS_OF_ONE_BLOCK * warps * WARP else min(ceil_div(count, warps * WARP), most_blocks)
+    blocks = 1 if count <= _TURNS_OF_ONE_BLOCK * warps * WARP else min(ceil_div(count, warps * WARP), most_blocks)
     members = {
         "count": fields.integer(count),
-        "span": fields.integer(round_up(ceil_div(count, blocks * warps), WARP)),
+        "per_warp": fields.integer(round_up(ceil_div(count, blocks * warps), WARP)),
         "experts": fields.integer(experts),
         "shape": fields.outer((tokens, top)),
         "ids": fields.values(views["x"]),
@@ -71,7 +71,9 @@ def traversal(
     roles = {"by_token": by_token, "by_row": by_row, "saved": "x" if takes_products else "", "bias": "bias"}
     arrays = {role: views[own].with_columns() for role, own in roles.items() if own in views}
     per_choice = len(arrays["by_token"].shape) == 3
-    units, choices = (tokens * top, 1) if per_choice else (tokens, top)  # a choice with a row of its own is a token
+    token_rows, choices = (
+        (tokens * top, 1) if per_choice else (tokens, top)
+    )  # a choice with a row of its own is a token
 
     one_vector = VECTOR_BYTES // views["x"].itemsize
     columns = Columns.spread(width, tiling.common_chunk(arrays.values(), one_vector), one_vector)
@@ -83,13 +85,13 @@ def traversal(
     else:
         tiles = tiling.independent(columns)
     # Each token also looks at as many rows as it has choices, to zero those that nothing fills.
-    grid_rows = max(units, ceil_div(rows, max(choices, 1))) if spreads else units
+    grid_rows = max(token_rows, ceil_div(rows, max(choices, 1))) if spreads else token_rows
     in_flight = max(min(choices, _CHOICES_IN_FLIGHT // columns.chunks // (1 + (takes_products or "bias" in views))), 1)
     if not spreads and views.keys().isdisjoint(("probs", "bias")) and tokens >= target.busy_blocks:
         in_flight = min(in_flight, 2)  # a plain sum then needs so few registers that more threads make up for it
     math_type = math_dtype(views["x"].dtype)
     last_dealt = (grid_rows + tiling.MAX_THREADS) * choices  # threads past the last token compute a row number too
-    index_type = tiling.index_type(target, 2 * rows, 2 * units, 2 * width, last_dealt)
+    index_type = tiling.index_type(target, 2 * rows, 2 * token_rows, 2 * width, last_dealt)
     launch = tiling.launch_tiles(
         name,
         tiles,
@@ -97,8 +99,8 @@ def traversal(
         (tokens, top),
         types={"Math": C_TYPES[math_type], "Index": index_type},
         members={
-            "units": fields.integer(units),
-            "top": fields.integer(choices),
+            "tokens": fields.integer(token_rows),
+            "top_k": fields.integer(choices),
             "row_count": fields.integer(rows),
             "row_of": fields.values(views["rows"]),
             **{role: fields.matrix(arrays.get(role), columns.chunk) for role in roles},

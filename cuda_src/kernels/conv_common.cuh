@@ -63,9 +63,9 @@ template <class P, class Columns> struct HistoryRow {
   bool is_token = false;
 
   // The new history may be the old one. Then rows must be moved in the order that overwrites none before it is read.
-  static DEVICE Index in_order(const P& p, const Piece<Index>& piece, const Past<P>& past, Index turn) {
+  static DEVICE Index in_order(const P& p, const Piece<Index>& piece, const Past<P>& past, Index n) {
     Index length = Index(p.history_length);
-    return Past<P>::may_drop && piece.stop - piece.start < length - past.kept ? length - 1 - turn : turn;
+    return Past<P>::may_drop && piece.stop - piece.start < length - past.kept ? length - 1 - n : n;
   }
 
   DEVICE void fetch(const P& p, const Piece<Index>& piece, const Past<P>& past, const Columns& lane, Index row) {
