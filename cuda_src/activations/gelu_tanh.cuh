@@ -1,7 +1,7 @@
 #pragma once
 #include "common/math.cuh"
 
-// f = a s(z) with z = a (linear + cubic a^2);  f' = s + a s' (linear + 3 cubic a^2)
+// f = a s(z) with s the sigmoid and z = a (linear + cubic a^2);  f' = s + a s' (linear + 3 cubic a^2)
 template <class T> struct GeluTanh {
   DEVICE Curve<T> operator()(T a) const {
     constexpr T linear = 1.5957691216057308, cubic = 1.5957691216057308 * 0.044715;

@@ -1,7 +1,7 @@
 #pragma once
 #include "common/math.cuh"
 
-// f = a s(alpha a);  f' = s + alpha a s'
+// f = a s(alpha a) with s the sigmoid;  f' = s + alpha a s'
 template <class T> struct Silu {
   T alpha;
 

@@ -1,7 +1,7 @@
 #pragma once
 #include "activations/soft_cap.cuh"
 
-// f = c(a) s(a) with c the soft cap;  f' = c' s + c s'
+// f = c(a) s(a) with c the soft cap and s the sigmoid;  f' = c' s + c s'
 template <class T> struct Situ {
   SoftCap<T> soft_cap;
 

@@ -1,7 +1,7 @@
 #pragma once
 #include "common/math.cuh"
 
-// f = max(a, 0) + log(1 + exp(-|a|));  f' = s(a)
+// f = max(a, 0) + log(1 + exp(-|a|));  f' = sigmoid(a)
 template <class T> struct Softplus {
   DEVICE Curve<T> operator()(T a) const {
     T e = exp_times(T(-1), magnitude(a)), excess;

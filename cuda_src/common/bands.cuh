@@ -1,4 +1,5 @@
-// Rows are dealt out to blocks in bands. A band never holds rows of two experts.
+// The ways to cut rows into bands. Each has `find`, which gives a block the rows of its band from the band's number.
+// A band never holds rows of two experts.
 #pragma once
 #include "common/matrix.cuh"
 
@@ -7,7 +8,7 @@ template <class Index> struct Band {
   Index begin, live_end, end, expert;
 };
 
-// Even bands over all rows. Total, unless Absent, holds the number of live rows.
+// Bands of one height, one after another. Total, unless Absent, is an array that holds the number of live rows.
 template <class Total> struct EvenBands : Total {
   i64 height;
 
@@ -18,7 +19,8 @@ template <class Total> struct EvenBands : Total {
   }
 };
 
-// Each `together` bands share a span of rows and take turns down it, blockDim.y rows at a time.
+// Every `together` consecutive bands share one span of rows. They take turns down it, blockDim.y rows at a time, so
+// that blocks which run at the same time read neighbouring memory.
 struct InterleavedBands {
   i64 height;
   Divisor together;
@@ -38,7 +40,7 @@ template <class Shape, class Values> struct Flattened {
   template <class Index> DEVICE auto load(const Row<Index>& flat) const { return values.load(shape.split(flat.at[0])); }
 };
 
-// The counts of slabs as a mask, for bands that run through many short slabs.
+// Tells whether a row is live from its slab's count. For bands that run through many short slabs.
 template <class Counts> struct SlabMask {
   Divisor slab_rows;
   Counts counts;
@@ -49,7 +51,7 @@ template <class Counts> struct SlabMask {
   }
 };
 
-// Each expert has a slab of the same size. Counts, unless Absent, holds the number of live rows in each.
+// Each expert has a slab: `slab_rows` rows, of which the first are live. Counts, unless Absent, says how many.
 template <class Counts> struct SlabBands {
   i64 height, slab_rows;
   Divisor bands_per_slab;
@@ -65,8 +67,9 @@ template <class Counts> struct SlabBands {
   }
 };
 
-// Experts of any sizes, one after another, then the padding as one more group. The bands are even ones, cut again at
-// each expert's first row. So expert e starts at band offset(e) / height + e, and no table of bands is needed.
+// Experts of any sizes, one after another, and then the padding as one more group. The rows are cut at every multiple
+// of the height, and again at each expert's first row. So expert e starts at band offset(e) / height + e, and a block
+// finds its expert by a binary search, without a table of bands.
 template <class Offsets> struct GroupBands {
   i64 log2_height, experts, top_step;  // top_step: the largest power of two that is at most `experts`
   Offsets offsets;

@@ -21,7 +21,7 @@ template <class A> inline constexpr bool same<A, A> = true;
 template <class T> DEVICE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greater(T a, T b) { return a > b ? a : b; }
 
-// What one memory instruction moves. Fewer than four bytes stand in the low end of the word.
+// The bytes that one load or store moves. If there are fewer than four, they are the low end of the word.
 template <int Bytes> struct Bits {
   u32 word[(Bytes + 3) / 4];
 };

@@ -33,7 +33,7 @@ template <class T> DEVICE u32 round_to_float8(float value) {
 DEVICE u16 pack_e4m3(float low, float high) { return round_to_float8<e4m3>(low) | round_to_float8<e4m3>(high) << 8; }
 DEVICE u16 pack_e5m2(float low, float high) { return round_to_float8<e5m2>(low) | round_to_float8<e5m2>(high) << 8; }
 
-// Moved under a half's exponent field, the code has its value over 2^8, subnormal or not.
+// Shifted into a float16's exponent and mantissa, a code reads as its value / 2^8, subnormal or not.
 DEVICE float e4m3_to_float(u16 pair, int which) {
   u32 code = pair >> 8 * which & 0xff;
   return (code & 0x7f) == 0x7f ? bits_float(0x7fffffff) : 256 * half_to_float((code & 0x80) << 8 | (code & 0x7f) << 7);

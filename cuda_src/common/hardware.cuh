@@ -2,7 +2,7 @@
 #pragma once
 #include "common/base.cuh"
 
-// A request for more threads than a multiprocessor holds would be ignored altogether.
+// The compiler ignores launch bounds that ask for more threads than a multiprocessor holds, so they are capped.
 #if __CUDA_ARCH__ == 750
 #define MOST_RESIDENT 1024
 #elif __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
@@ -24,7 +24,7 @@ DEVICE void await_earlier_kernels() {
 
 DEVICE void prefetch_to_l2(const char* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-// Volatile keeps loads ahead of stores, which working in place relies on.
+// Loads and stores are volatile so that they keep their order: a result may overwrite the input that it came from.
 template <int Bytes> DEVICE Bits<Bytes> load_bits(const char* from) {
   Bits<Bytes> bits;
   u32* w = bits.word;
@@ -52,7 +52,7 @@ template <int Bytes> DEVICE void store_bits(char* to, const Bits<Bytes>& bits) {
 // An atomic maximum, whose result does not depend on the order.
 DEVICE void raise_to(char* word, u32 value) { asm volatile("red.global.max.u32 [%0], %1;" ::"l"(word), "r"(value)); }
 
-// The plan states the size; every kernel has this one block of shared memory.
+// The block's dynamic shared memory, whose size the plan gives. No kernel has any other.
 template <class T> DEVICE T* shared_memory() {
   extern __shared__ __align__(16) char shared_bytes[];
   return reinterpret_cast<T*>(shared_bytes);
@@ -60,19 +60,19 @@ template <class T> DEVICE T* shared_memory() {
 
 DEVICE void block_barrier() { __syncthreads(); }
 
-// All 32 lanes of the warp must take part.
+// The value of the thread whose number in the warp is this one's xor `lane_xor`. All 32 must call it.
 template <class T> DEVICE T exchange_lanes(T value, int lane_xor) { return __shfl_xor_sync(~0u, value, lane_xor); }
 
 DEVICE void warp_barrier() { __syncwarp(); }
 
-// A bit for each lane of the warp that has this value. All 32 must take part.
+// A bit for each thread of the warp that passes the same value. All 32 must call it.
 DEVICE u32 lanes_with(i32 value) { return __match_any_sync(~0u, value); }
 DEVICE i32 count_bits(u32 bits) { return __popc(bits); }
 
 // An atomic sum of integers, whose result does not depend on the order.
 DEVICE void add_to_shared(i32* word, i32 value) { atomicAdd(word, value); }
 
-// One instruction, where the compiler would widen both numbers first and take five.
+// address + steps * stride in one instruction. The compiler would widen both numbers first, and take five.
 DEVICE char* stepped(char* address, i32 steps, i32 stride) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(steps), "r"(stride));
   return address;
@@ -143,13 +143,13 @@ DEVICE float e4m3_to_float(u16 pair, int which) {
 }
 #endif
 
-// CuPy compiles with -ftz=true, so a plain product takes subnormal factors and results for zero. This one keeps them.
+// CuPy compiles with -ftz=true, so a plain product flushes subnormal factors and results to zero. This one does not.
 DEVICE float multiply_unflushed(float a, float b) {
   asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
-// Likewise, fabsf is an addition that flushes. This costs nothing: the instruction that uses it drops the sign.
+// |a|. Under -ftz, fabsf flushes subnormal numbers. This does not, and it folds into the instruction that uses it.
 DEVICE float unflushed_size(float a) {
   asm("abs.f32 %0, %0;" : "+f"(a));
   return a;

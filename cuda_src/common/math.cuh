@@ -7,10 +7,10 @@ template <class T> struct Curve {
   T value, slope;
 };
 
-// The same with more slopes: by the up, and by each parameter in its position. Those that nobody asked for are 0.
+// A Curve that also has the derivatives by the up and by each parameter. Those that the plan did not ask for are 0.
 template <class T, int Parameters> struct Surface {
   T value, slope, up_slope, parameter_slope[Parameters ? Parameters : 1];
-  bool has_large_angle;  // then the numbers are right only if the functor was told to expect one
+  bool has_large_angle;  // if so, the values are right only if the functor was called with `large_angles`
 };
 
 // Unlike fmin and fmax, these keep a NaN.
@@ -45,7 +45,7 @@ DEVICE Curve<float> exp_minus_one(float a) {
   return {magnitude(a) < 0.35f ? fit : e - 1, e};
 }
 
-// Out of line, so that its registers and its local memory burden no loop that never gets here.
+// Not inlined: its registers and local memory would slow down the callers' loops, which hardly ever get here.
 RARELY_CALLED Curve<float> sine_of_large(float a) { return {sin(a), cos(a)}; }
 
 DEVICE bool is_large_angle(double) { return false; }
@@ -67,7 +67,7 @@ DEVICE Curve<float> sine(float a, bool may_be_large = true) {
   return s;
 }
 
-// s(z) and s(z) (1 - s(z)), both through exp(-|z|): nothing overflows, and neither tail cancels.
+// The sigmoid s(z) and its slope s (1 - s), both from exp(-|z|), so that nothing overflows or cancels in the tails.
 template <class T> DEVICE Curve<T> logistic(T z) {
   T e = exp_times(T(-1), magnitude(z));
   T upper = reciprocal(1 + e), lower = e * upper;

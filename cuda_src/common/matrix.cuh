@@ -3,26 +3,28 @@
 #include "common/numbers.cuh"
 #include "common/rows.cuh"
 
-// A thread owns Chunks runs of Chunk adjacent columns, Step columns apart. Its neighbours own the runs in between,
-// so a warp's accesses are coalesced however short the runs are. Only a Ragged width can end inside a run.
-// With Clears, columns past the row's end load as zeros. In a loop, their registers are then free between two loads.
+// A thread's columns: Chunks chunks of Chunk adjacent columns, Step columns apart. Its neighbours have the chunks in
+// between, so a warp's accesses are coalesced however short a chunk is. A Ragged row may end inside a chunk.
+// With Clears, columns past the row's end load as zeros. Left undefined in a loop, they would tie up their registers
+// from one load to the next.
 template <class Index, int Chunk, int Chunks, int Step, bool Ragged, bool Clears = false> struct Lane {
   static constexpr int chunk = Chunk, size = Chunk * Chunks;
   static constexpr bool ragged = Ragged, clears = Clears;
   Index first, width;
 
+  // i counts the thread's own values, from 0 to `size`.
   static DEVICE int distance(int i) { return i / Chunk * Step + i % Chunk; }
   DEVICE Index column(int i) const { return first + distance(i); }
   DEVICE bool has(int i) const { return distance(Ragged ? i : i / Chunk * Chunk) < width - first; }
-  // The same for the thread and its neighbours, so that a warp does not run both ways.
+  // Whether all columns of the thread's strip lie within the row. Its threads agree on that, so they do not diverge.
   DEVICE bool strip_is_whole() const { return Chunks * Step <= width - first + first % Step; }
-  // One column for each thread, evenly spaced along the strip.
+  // The column to prefetch. Those of a strip's threads are evenly spaced along it.
   DEVICE Index landmark() const { return first + Index(u64(first) % Step) * (Chunks - 1); }
-  // The same columns in a row that has N values for each.
+  // The matching lane in a row that has N values for each column of this one.
   template <int N> DEVICE auto times() const {
     return Lane<Index, N * Chunk, Chunks, N * Step, Ragged, Clears>{N * first, N * width};
   }
-  // And in a row that has one value for each two. Single columns must then be adjacent, and the width even.
+  // The matching lane in a row that has one value for every two columns, as FP4 data does. The width must be even.
   DEVICE auto in_pairs() const {
     static_assert(Chunk > 1 || Step == 1);
     if constexpr (Chunk > 1) return Lane<Index, Chunk / 2, Chunks, Step / 2, Ragged>{first >> 1, width >> 1};
@@ -30,18 +32,20 @@ template <class Index, int Chunk, int Chunks, int Step, bool Ragged, bool Clears
   }
 };
 
-// A thread's values as they were loaded. Decoding waits for the load, so it is put off until the value is needed.
+// A thread's values, still as the bits that were loaded. Decoding one waits for its load, so `get` does it on demand.
 template <class T, int Size, int Access> struct Loaded {
   Bits<Access * sizeof(T)> bits[Size / Access];
 
   template <class Math> DEVICE Math get(int i = 0) const { return decode<T, Math>(bits[i / Access], i % Access); }
 };
 
+// A Map gives the column in memory for a column of the result. This is the plain one; pairs.cuh has another.
 struct SameColumn {
   template <class Index> DEVICE Index operator()(Index column) const { return column; }
 };
 
-// Access is the number of elements that one aligned instruction moves. Strides are in bytes, and fit a Stride.
+// An array with Rank outer axes and then columns, which are adjacent in memory unless Strided. Access is the number of
+// elements that one aligned instruction moves. The offset and the strides are in bytes.
 template <class T, int Rank, int Access, bool Strided, class Stride> struct Matrix {
   char* base;
   Stride offset, strides[Rank + Strided];  // of the rows, then of the columns unless they are adjacent
@@ -54,7 +58,7 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
 
   DEVICE Stride column_stride() const { return Strided ? strides[Rank - !Strided] : Stride(sizeof(T)); }
 
-  // The rows at one index of the first axis, from one column on. A loop over them has less to compute.
+  // The view [index, :, column:]. A loop down its rows has less address arithmetic to do.
   template <class Index> DEVICE Matrix<T, 1, Access, Strided, Stride> from(Index index, Index column) const {
     static_assert(Rank == 2);
     char* first = start(Row<Index, 2>{index, 0}, i64(column) * column_stride());
@@ -107,7 +111,7 @@ template <class T, int Rank, int Access, bool Strided, class Stride> struct Matr
       else if constexpr (Strided) return stepped(first, L::distance(i), stride);
       else return first + L::distance(i) * sizeof(T);  // constant offsets from one pointer
     };
-    if (L::size / Access > 2 && lane.strip_is_whole()) {  // many small accesses are spared a test each
+    if (L::size / Access > 2 && lane.strip_is_whole()) {  // one bounds check for all accesses
       UNROLL for (int i = 0; i < L::size; i += Access) whole(i, address(i));
       return;
     }
@@ -136,7 +140,7 @@ struct Absent {
   template <class... Any> DEVICE void store(const Any&...) const {}
 };
 
-// Stands in for an array whose rows all have one value, known at the launch.
+// Stands in for an array with one value per row, where the call gave a number.
 template <class T> struct Constant {
   T value;
 

@@ -24,7 +24,7 @@ DEVICE u32 round_to_bfloat(float value) {
 DEVICE u32 pack_bfloats(float low, float high) { return round_to_bfloat(low) | round_to_bfloat(high) << 16; }
 #endif
 
-// Rounds to odd, so that rounding the result to a narrower type equals rounding the double itself.
+// A double on its way to a 16-bit or 8-bit type. It is rounded to odd here, so that rounding twice does no harm.
 DEVICE float before_narrowing(double value) {
   float nearest = float(value);
   if (double(nearest) == value || value != value) return nearest;

@@ -1,10 +1,10 @@
-// From the sizes of groups of rows to where each group ends.
+// A running total over the counts of groups of rows, by one warp. It tells where each group ends.
 #pragma once
 #include "common/matrix.cuh"
 
-// Calls put(group, the join of `before` and all counts up to this group's) for the groups from `begin` to `end`, and
-// returns the last of these. Counts are first brought to between 0 and `most`. All lanes of one warp must call it, and
-// each takes PerThread groups at a time.
+// For each group from `begin` to `end`, calls put(group, total), where the total is `before` and all counts up to and
+// including this group's, combined by `join`. Returns the last total. Counts are first clamped to [0, most].
+// All threads of one warp must call it. Each takes PerThread groups at a time.
 template <int PerThread, class Index, class Counts, class Join, class Put>
 DEVICE Index scan_counts(const Counts& counts, Index begin, Index end, i64 most, Index before, Join join, Put put) {
   int in_warp = (threadIdx.y * blockDim.x + threadIdx.x) % warp_size;

@@ -1,4 +1,5 @@
-// The layouts of a gate and its up. Each loads and stores both by the column of the result.
+// The ways in which gates and ups lie in memory. Each takes a thread's columns of the result, and loads or stores the
+// gates and the ups that belong to them.
 #pragma once
 #include "common/matrix.cuh"
 
@@ -35,7 +36,8 @@ template <class Gate, class Up, class Map> struct Pair : Map {
   }
 };
 
-// The map for runs of gates and ups that alternate: each whole run before a column has one of the other kind too.
+// The Map for a packed array in which runs of gates and runs of ups alternate. Each whole run before a column is
+// followed by one of the other kind, which must be skipped.
 struct Alternating {
   Divisor run;
 
@@ -44,7 +46,7 @@ struct Alternating {
   }
 };
 
-// Alternating runs so short that one access brings both kinds, which are then parted in registers.
+// Alternating runs so short that one access brings both gates and ups, which are then separated in registers.
 template <class Packed, int Run, bool GateFirst> struct Woven {
   Packed packed;
 

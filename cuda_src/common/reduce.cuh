@@ -7,15 +7,15 @@ struct Add {
   template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
 };
 
-// Over each aligned group of Lanes lanes; all of them get the result.
+// Reduces over every Lanes adjacent threads of a warp, a power of two. All of them get the result.
 template <int Lanes, class T, class Combine = Add> DEVICE T reduce_lanes(T value, Combine combine = {}) {
   UNROLL for (int distance = Lanes / 2; distance; distance /= 2)
     value = combine(value, exchange_lanes(value, distance));
   return value;
 }
 
-// Over the threads with one threadIdx.y; all of them get the result. Zero must be neutral for `combine`.
-// Rows of several warps need one T of shared memory per warp.
+// Reduces over the threads that share a row, which all get the result. Zero must be neutral for `combine`.
+// A row of several warps needs one T of shared memory per warp.
 template <class P, class T, class Combine = Add> DEVICE T reduce_row(T value, Combine combine = {}) {
   value = reduce_lanes<P::row_lanes>(value, combine);
   if constexpr (P::row_spans_warps) {
@@ -29,8 +29,8 @@ template <class P, class T, class Combine = Add> DEVICE T reduce_row(T value, Co
   return value;
 }
 
-// Adds up `depth` values, a power of two, for each of `across` positions. The thread with down == 0 gets the sums.
-// Needs N values of shared memory per thread.
+// Takes the block as `depth` rows, a power of two, of `across` threads, and adds up `values` down each column of
+// threads. The thread with down == 0 gets the sums. Needs N values of shared memory per thread.
 template <int N, class T> DEVICE void sum_down(T (&values)[N], int position, int across, int down, int depth) {
   T* slots = shared_memory<T>() + position;
   for (int half = depth / 2; half; half /= 2) {
@@ -44,12 +44,13 @@ template <int N, class T> DEVICE void sum_down(T (&values)[N], int position, int
   }
 }
 
-// Over the threads with one threadIdx.x.
+// Adds up over the threads that share their columns. The one with threadIdx.y == 0 gets the sums.
 template <int N, class T> DEVICE void sum_columns(T (&values)[N]) {
   sum_down(values, threadIdx.x, blockDim.x, threadIdx.y, blockDim.y);
 }
 
-// Leaves the band's sums in its row of `partials`, if there are any. Shared memory may have been in use just before.
+// Adds up `values` down the block, and stores the sums in row `band` of `partials`, unless that is Absent. It begins
+// with a barrier, so shared memory may have been in use until the call.
 template <class Partials, class L, class Index, int N, class T>
 DEVICE void store_column_sums(const Partials& partials, const L& lane, Index band, T (&values)[N]) {
   if constexpr (!same<Partials, Absent>) {
@@ -59,7 +60,7 @@ DEVICE void store_column_sums(const Partials& partials, const L& lane, Index ban
   }
 }
 
-// Likewise for one sum over the whole block, which goes to the block's row of `partials`.
+// Like store_column_sums, for one sum over the whole block. It goes to row blockIdx.x of `partials`.
 template <class Index, class Partials, class T> DEVICE void store_block_sum(const Partials& partials, T (&value)[1]) {
   if constexpr (!same<Partials, Absent>) {
     int thread = threadIdx.y * blockDim.x + threadIdx.x;

@@ -15,14 +15,15 @@ template <class Index, class Stride> DEVICE char* stepped(char* address, Index s
   return address + i64(steps) * stride;
 }
 
-// Shared memory that stays clear of reduce_row, which takes up to 8 bytes for each warp.
+// Shared memory after its first 256 bytes (ROW_SUM_BYTES in tiling.py), which reduce_row may overwrite at any time.
 template <class T> DEVICE T* shared_past_row_sums() { return reinterpret_cast<T*>(shared_memory<char>() + 256); }
 
+// A row of an array, as an index on each outer axis.
 template <class Index, int Rank = 1> struct Row {
   Index at[Rank];
 };
 
-// The outer axes that are left once those with a common stride are merged. The first one's size is not needed.
+// The sizes of the outer axes, after the plan has merged those that it can. The first one's size is never read.
 template <int Rank> struct Outer {
   Divisor size[Rank];
 

@@ -1,8 +1,9 @@
-// The scales of FP8 and FP4 data: how one follows from an amax, and the layouts that they are kept in.
+// The scales of FP8 and FP4 data: how one follows from an amax, the largest magnitude under it, and the layouts that
+// they are kept in. Here a block is the adjacent columns of a row that share a scale.
 #pragma once
 #include "common/matrix.cuh"
 
-// Sizes are compared by their bits, where NaN is the largest and an integer atomic can take the maximum.
+// |value| as bits. As integers these have the order of the magnitudes, with NaN last, so an integer maximum serves.
 DEVICE u32 size_bits(float value) { return float_bits(value) & 0x7fffffff; }
 
 enum : u32 { infinity_bits = 0x7f800000 };
@@ -15,10 +16,10 @@ struct Scale {
   float value, inverse;
 };
 
-// What a scale is rounded to: a power of two, either way, or NVFP4's e4m3.
+// How a scale is rounded: not at all, up or down to a power of two, or to an e4m3, as in NVFP4.
 enum class Rounding { none, up, down, e4m3 };
 
-// An amax that is not finite gives a scale that is not, so nothing under it dequantises to a finite number.
+// The scale for codes of type Code. If the amax is not finite, neither is the scale, nor anything that it dequantises.
 template <class Code, Rounding rounding> DEVICE Scale scale_for(u32 amax, float floor) {
   amax = greater(amax, float_bits(floor));
   if constexpr (rounding == Rounding::none) {
@@ -33,20 +34,20 @@ template <class Code, Rounding rounding> DEVICE Scale scale_for(u32 amax, float 
   }
 }
 
-// A finite size, moved to between 2^Least and 2^Most.
+// Clamps the bits of a finite magnitude to [2^Least, 2^Most]. Infinity and NaN stay.
 template <int Least, int Most> DEVICE u32 size_within(u32 size) {
   return size < infinity_bits ? lesser(greater(size, u32(127 + Least) << 23), u32(127 + Most) << 23) : size;
 }
 
-// A caller's scale. Past either end of this range, it or its reciprocal would be flushed to 0.
+// A caller's scale, clamped to where neither it nor its reciprocal is flushed to 0.
 DEVICE float invertible(float scale) {
   return bits_float((float_bits(scale) & 0x80000000) | size_within<-126, 126>(size_bits(scale)));
 }
 
-// NVFP4's scale of the tensor, within the range where the inverse of every block's whole scale is a normal number.
+// NVFP4's scale of the tensor, clamped so that 1 / (this scale * any block's scale) is a normal number.
 DEVICE float nvfp4_tensor_scale(float scale) { return bits_float(size_within<-120, 117>(size_bits(scale))); }
 
-// These are true divisions, in the order of NVIDIA's recipe, so that the bytes are those of other quantisers.
+// A block's scale in NVFP4. It takes true divisions, in the order of NVIDIA's recipe, to give other quantisers' bytes.
 DEVICE Scale nvfp4_scale(u32 amax, float tensor_scale) {
   float wanted = bits_float(amax) / e2m1::largest / tensor_scale;
   if (amax >= infinity_bits || wanted != wanted) return {bits_float(0x7fffffff), 0};
@@ -54,7 +55,10 @@ DEVICE Scale nvfp4_scale(u32 amax, float tensor_scale) {
   return {value, 1 / tensor_scale / value};
 }
 
-// One scale for each block of each row, with any strides.
+// The layouts. Each takes a row both as `where`, its index on each outer axis, and as its flat number. `pad` zeroes the
+// filler that a layout has beside its scales.
+//
+// This one has a scale for each block of each row, with any strides.
 template <class Values> struct RowScales {
   Values values;
 
@@ -134,7 +138,8 @@ template <class Bytes> struct SwizzledScales {
     return bytes.load(at(row, block)).template get<float>();
   }
 
-  // Zeroes this scale's share of what fills the tiles up: the rest of its row, and every rows-th row past the last.
+  // The tiles are filled up with zeros, and each scale's thread writes a share of them: the same block in every rows-th
+  // row past the last, and after a row's last block the rest of those rows.
   DEVICE void pad(i64 row, i64 block) const {
     if (block + 1 < blocks && row >= (-rows & 127)) return;
     i64 end = block + 1 == blocks ? (blocks + 3) & ~3ll : block + 1;

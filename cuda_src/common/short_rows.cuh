@@ -1,15 +1,18 @@
-// Dense arrays of short rows with an odd width. A thread could move their elements only one by one, but a window of
-// such rows is one aligned stretch of memory, which the block moves through shared memory in whole vectors.
+// Dense arrays of short rows with an odd width. Such rows are not aligned, so a thread could only move single elements.
+// But a window of many rows is one aligned range of memory, which the block can move in whole vectors.
 #pragma once
 #include "common/transposed.cuh"
 
-// Stands in for a Matrix. The window has Height rows, and lies in shared memory from byte At as it does in the array.
-// Each of the block's Threads threads moves up to Moves vectors. The halves of a packed array share one window, and
-// one of them has no Moves. Every thread's first Sure columns lie within the row, which spares their stores a branch.
+// Stands in for a Matrix, but loads and stores in the window, which `fill` and `drain` copy from and to the array.
+//   Height   the window's rows, laid out as in the array
+//   Moves    the 16-byte vectors that a thread copies; 0 for the second half of a packed array, which shares a window
+//   Sure     how many of its columns every thread has within the row, and can store without a bounds check
+//   At       the window's first byte in shared memory
+//   Threads  in the block
 template <class T, int Height, int Moves, int Sure, int At, int Threads> struct ShortRows {
   static constexpr int size = sizeof(T), height = Height, moves = Moves, vector = 16, cache_line = 128;
   char* base;
-  i32 pitch, first;  // in bytes: from row to row, and from a row's start to this half
+  i32 pitch, first;  // in bytes: from row to row, and from a row's start to this half of a packed array
 
   static DEVICE char* window() { return shared_past_row_sums<char>() + At; }
   static DEVICE int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
@@ -19,7 +22,7 @@ template <class T, int Height, int Moves, int Sure, int At, int Threads> struct 
     return window() + row.line * pitch + first + int(lane.first) * size;
   }
 
-  // It reads shared memory only when a value is needed, so it can be made before the window is filled.
+  // What `load` returns. It reads shared memory only in `get`, so it can be made before the window is filled.
   template <class L> struct Parked {
     const char* first;
 
@@ -40,12 +43,12 @@ template <class T, int Height, int Moves, int Sure, int At, int Threads> struct 
 
   template <class... Any> DEVICE void prefetch(const Any&...) const {}
 
-  // Of the first `most` rows from the window's top, as far as there are any.
+  // The bytes of `most` rows from the window's top, or of fewer where the rows end.
   template <class W> DEVICE int bytes_of(const W& rows, int most) const {
     return int(lesser(rows.end - rows.top, decltype(rows.top)(most))) * pitch;
   }
 
-  // The array's last rows may end inside a vector. Then this is an element of that part, for the first few threads.
+  // The rows may end inside a vector. The first few threads copy an element of that tail each, at this byte.
   static DEVICE int in_tail(int bytes) { return bytes / vector * vector + thread() * size; }
 };
 

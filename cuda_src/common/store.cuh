@@ -1,8 +1,8 @@
 // A store takes rows of values from any kernel, and leaves them as FP8 or FP4 data with their scales.
 //
-// A kernel does three things for a thread's columns of a row, which must lie within one block:
+// A kernel does three things for a thread's columns of a row, which must all share one scale:
 //   1. `fetch`, early, so that what an earlier launch has left arrives during the arithmetic;
-//   2. `shared_amax`, with all threads of the block;
+//   2. `shared_amax`, with all threads of the block, to find the largest magnitude under that scale;
 //   3. `put`, if the row exists.
 #pragma once
 #include "common/reduce.cuh"
@@ -14,17 +14,18 @@ enum class Scope { block, square, row, tensor };
 template <class Element, Scope Shared, int Block, Rounding Rounded> struct Format {
   using Code = Element;
   static constexpr Scope scope = Shared;
-  static constexpr int block = Block;  // its columns; 0 for a row or the tensor
+  static constexpr int block = Block;  // the columns that share a scale; 0 if a row or the tensor does
   static constexpr Rounding rounding = Rounded;
 };
 
-// Lanes adjacent threads of a row pool their amax. With FindsAmax they then raise the one in memory to it.
+// What one launch does with a store. Lanes adjacent threads combine their amaxes. With FindsAmax, they also raise the
+// amax in memory to theirs. KeepData and KeepScale leave the padding rows of those arrays unwritten.
 template <int Lanes, bool FindsAmax, bool KeepData, bool KeepScale> struct Duties {
   static constexpr int lanes = Lanes;
   static constexpr bool finds_amax = FindsAmax, keep_data = KeepData, keep_scale = KeepScale;
 };
 
-// What a format with one scale for the tensor has: its amax, the caller's scale, and where the scale goes.
+// The arrays of a scale for the whole tensor: its amax, the scale if the caller gave one, and where the scale goes.
 template <class Amax, class Given, class Result> struct TensorScale {
   static constexpr bool is_given = !same<Given, Absent>;
   alignas(8) Amax amax;
@@ -32,6 +33,7 @@ template <class Amax, class Given, class Result> struct TensorScale {
   alignas(8) Result result;
 };
 
+// The largest magnitude among the thread's values that lie within the row, as size_bits.
 template <class L, class Math> DEVICE u32 amax_of(const L& lane, const Math* values) {
   constexpr int together = L::ragged ? 1 : L::chunk;  // columns that are all within the row, or all past its end
   float amax = 0;
@@ -43,8 +45,9 @@ template <class L, class Math> DEVICE u32 amax_of(const L& lane, const Math* val
   return size_bits(amax);
 }
 
-// Amaxes, unless Absent, has the amax of each row or square that no one block of threads sees whole. A launch that
-// finds them comes first, and its Data is Absent. Shape splits a row's number into the arrays' outer axes.
+// F is a Format, D the Duties, and Scales a layout from scales.cuh. Shape splits a row's number into the outer axes.
+// Where no block of threads sees a whole row or square, a first launch, whose Data is Absent, leaves the amax of each
+// in Amaxes. Otherwise Amaxes is Absent.
 template <class F, class D, class Data, class Scales, class Tensor, class Amaxes, class Shape> struct Store {
   using Code = typename F::Code;
   static constexpr Scope scope = F::scope;
@@ -61,6 +64,7 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
   alignas(8) Amaxes amaxes;
   alignas(8) Shape shape;
 
+  // What `fetch` loads from memory: the amax that has been found so far, and the caller's scale.
   struct Known {
     u32 amax;  // while it is being found this may be stale, which costs a needless atomic at worst
     decltype(Tensor::given.load(Row<i32>())) given;
@@ -121,7 +125,7 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
     }
   }
 
-  // For a kernel that has split the row's number already. The values of a row that is not live are zeros.
+  // `put`, for a kernel that has already split the row's number into `where`. A row that is not live must be zeros.
   template <class L, class Where, class Index, class Math> DEVICE void put_at(const L& lane, const Where& where,
                                                                               Index row, const Math* values, u32 amax,
                                                                               const Known& known, bool is_live) const {
@@ -131,7 +135,8 @@ template <class F, class D, class Data, class Scales, class Tensor, class Amaxes
     }
     if constexpr (!same<Data, Absent>) {
       Scale scale = scale_of(amax, known);
-      if ((scope == Scope::tensor || scope == Scope::square) && !is_live) scale.inverse = 1;  // it may be NaN
+      // Other rows may have made the scale NaN, and a padding row must stay zeros.
+      if ((scope == Scope::tensor || scope == Scope::square) && !is_live) scale.inverse = 1;
       if (is_live || !D::keep_data) put_codes(lane, where, values, scale.inverse);
       if constexpr (has_tensor_scale) {
         if (row == 0 && lane.first == 0) tensor.result.store(Row<i32>(), tensor_scale(known).value);
@@ -161,7 +166,7 @@ struct NoStore {
   template <class... Any> DEVICE void put(const Any&...) const {}
 };
 
-// From a thread's own amax to the one that `put` takes. A whole row needs shared memory, as reduce_row does.
+// Combines the amaxes of the threads that share a scale. A scale per row needs shared memory, as reduce_row does.
 template <class P, class S> DEVICE u32 shared_amax(const S&, u32 own) {
   if constexpr (S::pools_row) {
     if constexpr (P::row_spans_warps) block_barrier();  // another reduction may just have used that memory

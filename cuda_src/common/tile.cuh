@@ -3,17 +3,18 @@
 #pragma once
 #include "common/bands.cuh"
 
-// P gives Index, chunk, chunks, strip, ragged, stack, rows, width, tiles, bands and ahead. `strip` adjacent threads
-// share strip * chunks * chunk adjacent columns. Consecutive blocks go down `stack` bands, and then on to the next
-// tile.
+// P is the kernel's parameter struct, whose members for this come from `launch_tiles` in tiling.py. The grid is flat:
+// consecutive blocks take the tiles of a band from left to right. With a P::stack above 1, they first go down that many
+// bands in one tile.
 template <class P> struct Tile {
   using Index = typename P::Index;
   static constexpr bool clears = P::unrolls_rows || (P::interleaves && !P::loops);
   using Columns = Lane<Index, P::chunk, P::chunks, P::strip * P::chunk, P::ragged, clears>;
   static constexpr int size = Columns::size;
 
-  Index number, band_number, thread;  // thread: counted along the whole row
-  Index step;                         // from one of the thread's rows to its next
+  Index number, band_number;  // of the tile within its band, and of the band
+  Index thread;               // counted along the whole row
+  Index step;                 // from one of the thread's rows to its next
   Band<Index> band;
   Columns lane;
 
@@ -29,8 +30,8 @@ template <class P> struct Tile {
     lane = {(thread - in_strip) * size + in_strip * P::chunk, Index(p.width)};
   }
 
-  // Has the L2 cache fetch a later row of each array, which takes no registers. What follows a tall band that is not
-  // interleaved has been read already.
+  // Has the L2 cache fetch the row p.ahead further down in each array, which unlike a load takes no registers. A tall
+  // band that is not interleaved stops at its own end, since the next band's block has read those rows already.
   template <class... Arrays> DEVICE void prefetch_after(Index row, const P& p, const Arrays&... arrays) const {
     if constexpr (P::has_ahead) {
       Index later = row + Index(p.ahead), end = P::loops && !P::interleaves ? band.live_end : Index(p.rows);

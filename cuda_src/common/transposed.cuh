@@ -5,16 +5,16 @@
 #pragma once
 #include "common/pairs.cuh"
 
-// A row, and which line of the window it is.
+// A row's index in the arrays, and its `line`: its number within the window.
 template <class Where> struct InWindow : Where {
   int line;
 };
 
-// The rows from `top` to before `end`, and the columns from `left` to before `width`, as far as the window reaches.
+// A window's top left corner in the array, and the ends of the rows and columns that exist, which may cut it short.
 template <class Shape, class Index> struct Window {
   const Shape& outer;
   Index top, end, left, width;
-  bool prefetches;  // the window below this one
+  bool prefetches;  // whether `fill` has the L2 cache fetch the window below this one
 };
 
 template <int Bytes> struct alignas(Bytes) Aligned : Bits<Bytes> {};
@@ -31,13 +31,16 @@ template <int Bytes> DEVICE void store_shared(char* to, const Bits<Bytes>& bits)
   else *reinterpret_cast<Aligned<Bytes>*>(to) = {bits};
 }
 
-// Stands in for the Matrix `Values`, of which one access moves Access rows. The window has Height rows, a power of two,
-// and Width columns. It lies column by column in shared memory from byte At, with Skew spare bytes after each Chunk
-// columns, so that neighbouring threads meet different banks. A block has Threads threads, a power of two.
+// Stands in for the Matrix `Values`, but loads and stores in the window, which `fill` and `drain` copy from and to it.
+//   Access         the rows of a column that one instruction moves
+//   Height, Width  of the window, which lies column by column in shared memory. Height is a power of two.
+//   Chunk, Skew    Skew spare bytes follow every Chunk columns, so that neighbouring threads meet different banks
+//   At             the window's first byte in shared memory
+//   Threads        in the block, a power of two
 template <class T, class Values, int Access, int Height, int Width, int Chunk, int Skew, int At, int Threads>
 struct Transposed {
   static constexpr int size = sizeof(T), height = Height, access_bytes = Access * size, per_column = Height / Access;
-  static constexpr int moves = (per_column * Width + Threads - 1) / Threads;  // of each thread
+  static constexpr int moves = (per_column * Width + Threads - 1) / Threads;  // accesses of each thread
   Values values;
 
   static DEVICE int distance(u32 column) { return column * Height * size + column / Chunk * Skew; }
@@ -45,7 +48,7 @@ struct Transposed {
     return shared_past_row_sums<char>() + At + distance(column) + line * size;
   }
 
-  // It reads shared memory only when a value is needed, so it can be made before the window is filled.
+  // What `load` returns. It reads shared memory only in `get`, so it can be made before the window is filled.
   template <class L> struct Parked {
     const char* first;
 
@@ -66,7 +69,7 @@ struct Transposed {
 
   template <class... Any> DEVICE void prefetch(const Any&...) const {}
 
-  // Where the thread's nth access lies in the window: the sum of a part that is its own and a constant.
+  // The line and column of the thread's nth access. Each is a term for the thread plus a compile-time term for n.
   static DEVICE u32 thread() { return (threadIdx.y * blockDim.x + threadIdx.x) % Threads; }
   static DEVICE int line(int n) { return (thread() % per_column + n * Threads % per_column) * Access; }
   static DEVICE int columns_on(int n) { return n * Threads / per_column; }
@@ -89,7 +92,7 @@ struct Transposed {
       else return stepped(from, map(window.left + column(n)), stride);
     };
     Index rows = window.end - window.top - lower, columns = window.width - window.left;
-    if (moves > 4 && rows >= Height && columns >= Width) {  // many small accesses are spared a test each
+    if (moves > 4 && rows >= Height && columns >= Width) {  // one bounds check for all accesses
       UNROLL for (int n = 0; n < moves; ++n)
         if (has(n)) move(n, address(n));
     } else {

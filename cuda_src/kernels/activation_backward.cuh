@@ -1,9 +1,11 @@
-// One pass gives dx, y, and the gradients of the scale, the bias and the parameters. Sums that cross blocks are left
-// for sum_partials.
+// An activation's backward pass: dx, and where they are wanted y and the gradients of the scale, the bias and the
+// parameters. A block takes one tile of a band. Its threads keep the sums down their columns in registers from row to
+// row. Sums that cross blocks go to the workspace, for sum_partials to finish.
 #pragma once
 #include "common/reduce.cuh"
 #include "kernels/formula.cuh"
 
+// One thread's work. The quantising kernels use it too, with an Absent dx.
 template <class P> struct Backward {
   using Math = typename P::Math;
   using Index = typename P::Index;
@@ -18,7 +20,7 @@ template <class P> struct Backward {
 
   DEVICE explicit Backward(const P& p) : p(p), tile(p) {}
 
-  // Stores this thread's part of a live row, and returns its part of dscale.
+  // Computes and stores the thread's columns of a live row, and returns their term of dscale.
   template <bool LargeAngles = false, class Band>
   DEVICE Math live_row(const RowInputs<P>& in, const Band& band, Math* dgate, Math* dup) {
     if constexpr (!LargeAngles && decltype(band.function)::has_angles) {
@@ -34,11 +36,12 @@ template <class P> struct Backward {
       y[i] = in.scaled(f.product());
       if (tile.lane.has(i)) dscale += dy * f.product();
 
+      // A bias that is added after the clamp has a gradient even where x has none.
       constexpr bool clamps_miss_bias = P::clamp == Clamp::before_bias;
       bias_sums[i] += clamps_miss_bias ? at_gate : dgate[i];
       if constexpr (P::gated) bias_sums[size + i] += clamps_miss_bias ? at_up : dup[i];
 
-      // A clamp of the function's input leaves its parameters their effect. A clamp of its result does not.
+      // The parameters still have a gradient where the function's input is clamped, but not where its result is.
       bool result_is_clamped = P::clamp == Clamp::after_activation && f.gate_is_clamped;
       if (!result_is_clamped) function_sums.add(tile, i, f.gate, f.up.value * scaled_dy);
       up_function_sums.add(tile, i, f.up, f.gate.value * scaled_dy);
@@ -54,11 +57,13 @@ template <class P> struct Backward {
     if constexpr (!P::keep_y) p.y.store(tile.lane, in.where, zeros);
   }
 
-  // A band of padding is spared the barriers.
+  // A band that is all padding skips the reduction and its barriers.
   DEVICE Math sum_over_row(Math own) const {
     return P::has_padding && tile.band.begin >= tile.band.live_end ? 0 : reduce_row<P>(own);
   }
 
+  // One scale for all rows has a partial sum for each block, and a row of several tiles one for each tile. Otherwise
+  // the block has the row's whole sum.
   DEVICE void finish_dscale(Index row, const RowInputs<P>& in, Math dscale) {
     if constexpr (P::has_dscale_of_block) {
       scale_total[0] += dscale;

@@ -1,7 +1,9 @@
+// An activation's forward pass, by the formula in formula.cuh. A block takes one tile of a band. Each thread loads its
+// columns of a row, computes y and stores it, and shares no arithmetic with any other.
 #pragma once
 #include "kernels/formula.cuh"
 
-// The FP8 copy of x that backward reads in its place. Its padding rows are zeros.
+// Stores the FP8 copy of x that backward will read instead of x. Its padding rows are zeros.
 template <class P> DEVICE void save_input(const P& p, const Tile<P>& tile, const RowInputs<P>& in) {
   using Math = typename P::Math;
   Math gate[Tile<P>::size], up[Tile<P>::size];

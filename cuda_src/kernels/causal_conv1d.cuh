@@ -1,9 +1,9 @@
-// y[t] = f(z[t]) with z[t] = bias + sum over i of weight[i] x[t - K + 1 + i], and with a dy its gradients.
+// The convolution y[t] = f(z[t]) with z[t] = bias + sum over i of weight[i] x[t - K + 1 + i], and with a dy its
+// gradients. The tile's rows are pieces of sequences, and its columns are channels. A thread walks along one piece with
+// a few channels, and keeps their weights and their last K values of x in registers.
 //
-// A thread keeps a few channels' weights, and slides a window of x along a piece of time. Backward also slides one
-// of dz, since dx[t - K + 1] = sum over i of weight[i] dz[t - i], and so runs K - 1 steps past the piece. It
-// owns the tokens of those steps, in place of its own first K - 1, unless no piece comes before it.
-// The tile's rows are pieces.
+// Backward also keeps the last K values of dz, since dx[t - K + 1] = sum over i of weight[i] dz[t - i]. So it must walk
+// K - 1 tokens past the piece's end. It, and not the next piece, stores y and adds to the sums for those tokens.
 #pragma once
 #include "common/reduce.cuh"
 #include "common/tile.cuh"
@@ -21,13 +21,13 @@ template <class P> struct Convolution {
   const P& p;
   Columns lane;
   Filter<P, Columns> filter;
-  Math x[taps][size], dz[taps][size];  // the newest last
+  Math x[taps][size], dz[taps][size];  // of the last K tokens, the newest last
   Id ids[taps];
   Math weight_sums[size * taps] = {}, bias_sums[size] = {};
 
   DEVICE Convolution(const P& p, const Tile<P>& tile) : p(p), lane(tile.lane), filter(p, tile.lane) {}
 
-  // The thread's columns of the arrays that are shaped like x, in one piece's batch. They are indexed by time.
+  // The thread's channels of the arrays that are shaped like x, at one index of the batch axis. Their rows are tokens.
   struct Arrays {
     Columns lane;
     decltype(P::x.from(0, 0)) x;
@@ -60,7 +60,7 @@ template <class P> struct Convolution {
       UNROLL for (int i = 0; i < size; ++i) rows[k][i] = rows[k + 1][i];
   }
 
-  // Slides the windows to token t, which may be past the sequence's end. Its owner also stores y and adds to the sums.
+  // Moves on to token t, which may be past the sequence's end. If it `is_owned`, stores its y and adds to the sums.
   DEVICE void step(const Arrays& arrays, Index t, const Token& token, bool exists, bool is_owned) {
     slide(x);
     slide(dz);
@@ -87,7 +87,8 @@ template <class P> struct Convolution {
     }
   }
 
-  // The gradient of the oldest x in the window, whose time is t. The new history may hold that x too.
+  // Stores the gradient of the oldest x that is kept, whose time is t. If that x is also in the new history, the
+  // gradient includes the term from there.
   template <class Array, class R> DEVICE void store_gradient(const Array& array, const Columns& columns, R row,
                                                              const Piece<Index>& piece, Index t) const {
     Math dx[size] = {};
@@ -101,6 +102,7 @@ template <class P> struct Convolution {
     array.store(columns, row, dx);
   }
 
+  // Writes a short new history, or the old one's gradient. A long one is left to conv_history.
   DEVICE void finish_history(const Piece<Index>& piece, const Past<P>& past) const {
     for (Index n = 0; n < Index(p.history_length); ++n) {
       HistoryRow<P, Columns> moved;
@@ -110,8 +112,8 @@ template <class P> struct Convolution {
     }
   }
 
-  // Starts the windows with the K - 1 rows of `array` before `next`, all in flight before the first is needed.
-  // Rows before the array's first are zeros, where there MayLack some.
+  // Fills `x` with the K - 1 rows of `array` before `next`, and issues all their loads before it waits for one.
+  // With MayLack, some may lie before the array's first row, and are zeros.
   template <bool MayLack, class Array> DEVICE void load_earlier(const Array& array, Where next) {
     decltype(array.load(lane, next)) rows[taps];
     UNROLL for (int k = 1; k < taps; ++k) {
@@ -154,7 +156,7 @@ template <class P> struct Convolution {
       if (P::has_dhistory && piece.is_first() && past.holds(j - overrun))
         store_gradient(p.dhistory, lane, past.at(j - overrun), piece, piece.start + j - overrun);
     }
-    for (; t + in_flight <= loads_end; t += in_flight) {  // most tokens, and none needs a test
+    for (; t + in_flight <= loads_end; t += in_flight) {  // most tokens, without bounds checks
       Token current[in_flight];
       UNROLL for (int j = 0; j < in_flight; ++j) {
         current[j] = next[j];

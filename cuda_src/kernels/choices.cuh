@@ -1,7 +1,9 @@
-// Some of one token's choices, for the kernels that move rows between tokens and experts.
+// What spread_rows and gather_rows share. A choice is one of the p.top_k experts that a token goes to, and has one row
+// among that expert's.
 #pragma once
 #include "common/tile.cuh"
 
+// P::in_flight of a token's choices, from `first` on, which are loaded together.
 // With P::per_choice the array of tokens is [T, K, D], and each of its rows counts as a token with one choice.
 template <class P> struct Choices {
   using Index = typename P::Index;

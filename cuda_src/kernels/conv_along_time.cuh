@@ -1,8 +1,9 @@
-// The convolution and its gradients where time is adjacent in memory, in x or in any array of its shape.
+// The convolution of causal_conv1d.cuh and its gradients, where some array has time adjacent in memory. A thread takes
+// a patch: a run of P::run adjacent tokens in each of a few channels. P::lanes adjacent threads, and then threadIdx.y,
+// follow each other in time, and a block goes through one band of pieces.
 //
-// A thread takes a run of tokens in a few channels. It loads the tokens just before the run itself, which its
-// neighbour has brought into the cache. Backward also computes dz for the K - 1 tokens after it. So threads share
-// nothing but the final sums. `P::lanes` adjacent lanes, and then threadIdx.y, follow each other in time.
+// A thread loads the K - 1 tokens before its run for itself, mostly from the cache, and backward also computes dz for
+// the K - 1 tokens after it. So threads share nothing but the final sums.
 #pragma once
 #include "common/reduce.cuh"
 #include "kernels/conv_common.cuh"
@@ -14,7 +15,7 @@ template <class P> struct AlongTime {
   using Id = typename P::Id;
   using Tokens = Extent<Index, P::ragged>;
   static constexpr int channels = P::channels, run = P::run, taps = P::taps, reach = taps - 1;
-  static constexpr int halo = P::halo;  // the reach, rounded up to a whole vector
+  static constexpr int halo = P::halo;  // tokens loaded beside a run: the reach, rounded up to a power of two
   static constexpr int ahead = P::stores_dx || P::has_dhistory ? reach : 0, inputs = reach + run + ahead;
   using Columns = Lane<Index, channels, 1, channels, false>;
   using Channel = Lane<Index, 1, 1, 1, false>;
@@ -35,6 +36,7 @@ template <class P> struct AlongTime {
     decltype(P::dy) dy;
   };
 
+  // The loads for one run.
   struct Run {
     decltype(P::x.template load<channels, halo>(Index(), Tokens())) x_before, x_after;
     decltype(P::x.template load<channels, run>(Index(), Tokens())) x;
@@ -64,12 +66,13 @@ template <class P> struct AlongTime {
 
   DEVICE Channel channel(int c) const { return {lane.first + c, lane.first + c + 1}; }
 
-  // Whether time t is one of the history's that a tap reaches.
+  // Whether time t lies in the part of the history that the taps reach.
   static DEVICE bool is_in_history(const Sequence& s, Index t) {
     return t < s.tokens.start && t >= s.tokens.start - reach && s.past.holds(t - s.tokens.start);
   }
 
-  // Adds the gradient of the new history to dx, and stores the part of dx that belongs to the old one.
+  // Adds the new history's gradient to dx where the run's tokens are in it. Times before the sequence's start belong to
+  // the old history, and their dx goes to its gradient.
   DEVICE void join_histories(const Sequence& s, Index t, int c, Math (&dx)[run]) const {
     Index row = t - s.tokens.stop + Index(p.history_length);
     if (P::has_dhistory_out && row + run > 0) {
@@ -129,13 +132,13 @@ template <class P> struct AlongTime {
     }
   }
 
-  // This thread is number `place` of the `places` that share the piece.
+  // Computes this thread's runs of a piece. It is number `place` of the `places` threads that lie along time.
   DEVICE void take(const Piece<Index>& piece, int place, int places) {
     if (piece.begin >= piece.end && (piece.is_padding || !piece.is_first())) return;
     auto y = p.y.from(piece.batch, lane.first);
     auto dx = p.dx.from(piece.batch, lane.first);
     Tokens tokens{piece.start, piece.stop};
-    // Runs start where memory is aligned, so the borders between pieces move back to there.
+    // Each border between pieces moves back a little, so that runs start at aligned addresses.
     Index shift = P::ragged ? p.phase.of(piece.batch, lane.first, piece.begin) % run : 0;
     Index t = piece.begin - shift + place * run, step = places * run;
     Index end = piece.end == piece.stop ? piece.stop : piece.end - shift;
@@ -165,7 +168,8 @@ template <class P> struct AlongTime {
   }
 };
 
-// How many elements a token lies past an aligned address, in all arrays along time alike. Only the low bits count.
+// By how many elements a token lies past an aligned address. Only the low bits of the result count.
+// The plan passes zeros unless all arrays with time adjacent agree on it.
 struct Phase {
   i64 first, per_batch, per_channel;
 
@@ -192,7 +196,7 @@ template <class P> DEVICE void conv_along_time(const P& p) {
     UNROLL for (auto& sum : work.weight_sums) sum = reduce_lanes<P::lanes>(sum);
   if constexpr (P::has_dbias_of_band)
     UNROLL for (auto& sum : work.bias_sums) sum = reduce_lanes<P::lanes>(sum);
-  if (in_warp) lane.width = 0;  // one lane stores for all
+  if (in_warp) lane.width = 0;  // so that only the first of the P::lanes threads stores
   store_column_sums(p.dweight_of_band, lane.template times<P::taps>(), band, work.weight_sums);
   store_column_sums(p.dbias_of_band, lane, band, work.bias_sums);
 }

@@ -25,14 +25,15 @@ template <class P, class Columns> struct Filter {
   }
 };
 
-// Where a sequence's history is, and how much of it counts. No slot or count can lead outside the arrays.
-// Times are given as `back`, which counts from the sequence's start: -1 is the newest entry that is kept.
+// Where a sequence's history is, and how much of it counts after `rewind` and `has_history`, which is p.remembers.
+// Whatever those arrays and `slots` hold, no access leaves the history.
+// `back` is a time before the sequence's start: -1 is the newest entry that counts.
 template <class P> struct Past {
   using Index = typename P::Index;
   static constexpr bool may_drop = P::has_rewind || P::has_remembers;
 
-  Index slot, kept;  // the first `kept` entries count, and zeros come before them
-  bool is_padding = false;
+  Index slot, kept;         // the first `kept` entries count, and zeros come before them
+  bool is_padding = false;  // its slot is outside the pool
 
   DEVICE Past(const P& p, Index sequence) : slot(sequence), kept(Index(p.history_length)) {
     auto given_slot = p.slots.load(Row<Index>{sequence});
@@ -50,8 +51,8 @@ template <class P> struct Past {
   DEVICE Row<Index, 2> at(Index back) const { return {slot, kept + back}; }
 };
 
-// One row of the new history on its way from x or the old history. In backward, one row of the history's gradient on
-// its way from `dhistory_out`; the rows that a tap reaches are left to the convolution itself.
+// Copies one row of the new history from x or the old history. In backward, it copies one row of the history's gradient
+// from `dhistory_out`, but for the rows that a tap reaches: the convolution itself stores those.
 template <class P, class Columns> struct HistoryRow {
   using Index = typename P::Index;
   using Math = typename P::Math;
@@ -62,7 +63,8 @@ template <class P, class Columns> struct HistoryRow {
   decltype(P::dhistory_out.load(Columns(), Where())) gradient = {};
   bool is_token = false;
 
-  // The new history may be the old one. Then rows must be moved in the order that overwrites none before it is read.
+  // The nth row to copy. The new history may be the old one, and `rewind` can shift its rows to later places. They are
+  // then copied last to first, so that none is overwritten before it is read.
   static DEVICE Index in_order(const P& p, const Piece<Index>& piece, const Past<P>& past, Index n) {
     Index length = Index(p.history_length);
     return Past<P>::may_drop && piece.stop - piece.start < length - past.kept ? length - 1 - n : n;
@@ -94,7 +96,7 @@ template <class P, class Columns> struct HistoryRow {
   }
 };
 
-// With `sequence_ids`, whether a tap on a token counts for an output.
+// Whether a token contributes to an output. With `sequence_ids`, both must belong to the same sequence.
 template <class P, class Id> DEVICE bool tap_counts(Id of_token, Id of_output) {
   return !P::has_ids || (of_token == of_output && of_output >= 0);
 }

@@ -1,7 +1,8 @@
-// The new history, or the old one's gradient, where it is too long for the convolution's own threads.
+// Copies the new history, or the old one's gradient, where the convolution's own threads would be slow at it. A block
+// takes a tile of channels in one band of a sequence's history.
 //
-// A block takes a few columns of one sequence, and walks along a band of its rows. The band is the whole history if
-// that may be updated in place: the block reads a stretch of rows before it writes any, and no other block has them.
+// If the history may be updated in place, the band is all of it. No other block then touches these values, and a
+// barrier separates the loads of some rows from their stores.
 #pragma once
 #include "kernels/conv_common.cuh"
 

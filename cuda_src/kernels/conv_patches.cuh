@@ -3,7 +3,7 @@
 #pragma once
 #include "common/matrix.cuh"
 
-// The tokens that exist. Unless it is Ragged, a run lies wholly inside or wholly outside.
+// The times at which a sequence has tokens. Unless Ragged, a run lies wholly inside them or wholly outside.
 template <class Index, bool Ragged> struct Extent {
   Index start, stop;
 
@@ -13,7 +13,7 @@ template <class Index, bool Ragged> struct Extent {
   DEVICE bool cuts(Index first, int tokens) const { return Ragged && first < stop && first + tokens > start; }
 };
 
-// Vector elements move in one instruction.
+// A patch as it was loaded, Vector elements to an instruction.
 template <class T, bool AlongTime, int Vector, int Channels, int Tokens> struct Patch {
   Bits<Vector * sizeof(T)> bits[Channels * Tokens / Vector];
 
@@ -24,7 +24,7 @@ template <class T, bool AlongTime, int Vector, int Channels, int Tokens> struct 
   }
 };
 
-// Access is the most elements that an aligned instruction can move. Strides are in bytes.
+// The array, whose offset and strides are in bytes. Access is the most elements that one aligned instruction can move.
 template <class T, bool AlongTime, int Access> struct Patches {
   static constexpr int size = sizeof(T);
   char* base;

@@ -1,16 +1,18 @@
-// How the convolution's tokens are dealt out: in pieces of one sequence each, counted from the sequence's start.
+// How the convolution cuts its sequences into pieces: ranges of tokens of one length, counted from each sequence's
+// start. `find` gives the piece with a number, and `whole` a sequence as one piece.
 #pragma once
 #include "common/bands.cuh"
 
-// Times index axis 1 of x, at `batch`. The sequence runs from `start` to `stop`, the piece from `begin` to `end`.
+// The sequence is x[batch, start:stop], and the piece x[batch, begin:end].
 template <class Index> struct Piece {
   Index sequence, batch, start, stop, begin, end;
   bool is_padding;
 
-  // Every sequence has a first piece, an empty one too. No other piece touches its history.
+  // Even an empty sequence has a first piece. No other piece touches the sequence's history.
   DEVICE bool is_first() const { return begin == start; }
 };
 
+// Sequences of equal length, one for each index of the batch axis.
 struct BatchPieces {
   i64 length, tokens;
   Divisor pieces_per_sequence;
@@ -26,7 +28,8 @@ struct BatchPieces {
   }
 };
 
-// Groups is a GroupBands, whose numbering has room for each sequence's pieces.
+// Sequences packed along time, as `cu_seqlens` gives them. Groups is a GroupBands over the tokens, which gives each
+// sequence at least as many numbers as it has pieces. The spare numbers are empty pieces.
 template <class Groups> struct PackedPieces {
   Groups groups;
   i64 tokens;

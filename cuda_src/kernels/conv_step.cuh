@@ -1,18 +1,19 @@
-// A decoding step: a few tokens after a short history. A thread holds both in registers for its channels of one
-// sequence, so all of its loads are in flight together, and the history can be updated in place.
+// The convolution for a decoding step: a few tokens after a short history. A thread takes a few channels of one
+// sequence, and holds their history and tokens in registers. So all its loads are in flight together, and it can update
+// the history in place.
 #pragma once
 #include "common/math.cuh"
 #include "common/tile.cuh"
 #include "kernels/conv_common.cuh"
 
-// Columns that all exist. Without a test before each access, all loads are issued before the first is waited for.
+// A Lane whose columns all lie within the row. Without bounds checks, all loads are issued before any is waited for.
 template <class Index, int Size> struct WholeLane : Lane<Index, Size, 1, Size, false> {
   DEVICE bool has(int) const { return true; }
   DEVICE bool strip_is_whole() const { return true; }
   template <int N> DEVICE WholeLane<Index, N * Size> times() const { return {{N * this->first, N * this->width}}; }
 };
 
-// A history of Length entries. A Flat one is stored [D, Length] without gaps, and moves as one long row.
+// A history of Length entries. A Flat one is stored as [D, Length] without gaps, and moves as one long row.
 template <int Length, bool Flat, class Array, class Columns, class Index> struct Entries {
   static constexpr int size = Columns::size;
   const Array& array;

@@ -1,4 +1,6 @@
-// y = -exp(a_log) softplus(x + dt_bias), and with a dy its gradients. y is its own derivative by a_log.
+// The decay gate y = -exp(a_log) softplus(x + dt_bias), and with a dy its gradients. The derivative by a_log is y. A
+// block takes one tile of a band. Each thread computes exp(a_log) once for its columns, and keeps their sums for the
+// two parameters' gradients in registers.
 #pragma once
 #include "activations/softplus.cuh"
 #include "common/reduce.cuh"

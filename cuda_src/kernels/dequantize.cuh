@@ -1,4 +1,5 @@
-// y = data * scale, and for NVFP4 times the tensor's scale. The plan keeps each run of columns within one block.
+// y = data * scale, and for NVFP4 also times the tensor's scale. Each thread takes a few chunks of one row. The plan
+// keeps a chunk under one scale, which is loaded once for it.
 #pragma once
 #include "common/scales.cuh"
 #include "common/tile.cuh"

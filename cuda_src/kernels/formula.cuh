@@ -1,9 +1,10 @@
-// What every activation kernel shares: the loads of one row, and y = scale * f(min(a, limit)) * (clip(u) + offset).
-// A function that `takes_up` gets both: y = scale * f(min(a, limit), clip(u) + offset).
+// What every activation kernel shares: the formula, the loads of one row, and the loops over a thread's rows.
+// With a the gate and u the up, y = scale * f(min(a, limit)) * (clip(u) + offset). A function that `takes_up` gets
+// both: y = scale * f(min(a, limit), clip(u) + offset).
 //
-// P is the struct that the plan generates. Beside what Tile needs, it has the arrays x, bias, scale, mask and
-// slab_mask, the functors `function` and `up_function`, the numbers limit and offset, and a has_ flag for each that may
-// be Absent.
+// P is the struct that activation/operands.py generates. Beside what Tile needs, it has the arrays x, dy, bias, scale,
+// mask and slab_mask, the functors `function` and `up_function`, and the numbers limit and offset. Each has a flag such
+// as has_bias, which is false if it is Absent.
 #pragma once
 #include "common/live_rows.cuh"
 #include "common/math.cuh"
@@ -11,9 +12,10 @@
 #include "common/transposed.cuh"
 #include "kernels/parameters.cuh"
 
+// Where the limit applies to the gate.
 enum class Clamp { none, before_bias, after_bias, after_activation };
 
-// The bias of the band's expert. A band of padding has no expert.
+// The bias of the band's expert. A band that is all padding has no expert, and loads nothing.
 template <class P> DEVICE auto load_bias(const P& p, const Tile<P>& tile) {
   Row<typename P::Index> expert = {tile.band.expert};
   decltype(p.bias.load(tile.lane, expert)) bias = {};
@@ -51,6 +53,7 @@ template <class P, class Gate, class Up> struct Factors {
   }
 };
 
+// The Factors of the thread's ith column.
 template <bool LargeAngles, class P, class X, class Band>
 DEVICE auto factors(const P& p, const X& x, const Band& band, int i) {
   using Math = typename P::Math;
@@ -86,7 +89,7 @@ DEVICE auto factors(const P& p, const X& x, const Band& band, int i) {
   return f;
 }
 
-// Sines of large angles take a slow way. One test for all of a thread's columns costs far less than a branch for each.
+// The sine of a large angle needs a slow path. One test for all of a thread's columns is far cheaper than one each.
 template <class P, class X, class Band>
 DEVICE bool has_large_angle(const P& p, const Tile<P>& tile, const X& x, const Band& band) {
   bool found = false;
@@ -95,6 +98,7 @@ DEVICE bool has_large_angle(const P& p, const Tile<P>& tile, const X& x, const B
   return found;
 }
 
+// A thread's inputs from one row. The constructor issues the loads, and nothing waits for them until a value is used.
 template <class P> struct RowInputs {
   using Math = typename P::Math;
   using Where = InWindow<decltype(P::outer.split(typename P::Index()))>;
@@ -114,7 +118,7 @@ template <class P> struct RowInputs {
     is_live = row < tile.band.live_end;
     if constexpr (P::has_slab_mask) is_live = is_live && p.slab_mask.is_live(row);
     if constexpr (P::has_mask) is_live = is_live && p.mask.load(where).template get<bool>();
-    // Left undefined, they would become copies of the row before, and so wait for its loads.
+    // If these were left undefined, the compiler would copy the previous row's registers, and wait for its loads.
     if constexpr (P::unrolls_rows) x = {}, dy = {}, scale = {};
     if (!is_live) return;
     x = p.x.load(tile.lane, where);
@@ -138,7 +142,7 @@ DEVICE void compute_row(const P& p, const Tile<P>& tile, const RowInputs<P>& in,
   UNROLL for (int i = 0; i < Tile<P>::size; ++i) y[i] = in.scaled(factors<LargeAngles>(p, in.x, band, i).product());
 }
 
-// Like Tile::for_each_row, over the live rows alone. A thread that has none left gets the row past the last.
+// Like Tile::for_each_row, over the live rows alone. Once a thread has none left, it is given row p.rows.
 template <class P, class Use> DEVICE void for_each_live_row(const P& p, const Tile<P>& tile, Use use) {
   using Index = typename P::Index;
   Index total = p.bands.template total<Index>(), down = Index(threadIdx.y), top = tile.band_number * Index(blockDim.y);
@@ -165,7 +169,8 @@ template <class P, class Use> DEVICE void for_each_live_row(const P& p, const Ti
   block_barrier();  // the offsets' shared memory is free again
 }
 
-// For rows too wide to hold two of. Calls use(tile) for each live row that falls to the block, as a band of that row.
+// For rows so wide that a block cannot load the next one early. Calls use(tile) for each of the block's live rows, with
+// a tile whose band is that one row.
 template <class P, class Use> DEVICE void for_each_live_band(const P& p, Tile<P> tile, Use use) {
   using Index = typename P::Index;
   Cursor<Index> cursor = {};
@@ -177,8 +182,8 @@ template <class P, class Use> DEVICE void for_each_live_band(const P& p, Tile<P>
   }
 }
 
-// Like Tile::for_each_row where some arrays pass through shared memory: a window at a time, and P::turns rows of it for
-// each thread. `use` may store into `results`.
+// Like Tile::for_each_row, where some arrays pass through shared memory. The block goes down its band a window at a
+// time, of which each thread takes P::turns rows. `use` may store into `results`.
 template <class P, class Use, class... Results>
 DEVICE void for_each_window(const P& p, const Tile<P>& tile, Use use, const Results&... results) {
   using Index = typename P::Index;

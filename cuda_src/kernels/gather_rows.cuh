@@ -1,5 +1,6 @@
-// by_token[t] is the sum over k, in order, of probs[t, k] by_row[row_of[t, k]]: combine, and permute's backward.
-// With a bias, each row first gets row_scale times that of its expert.
+// by_token[t] = sum over k, in order, of probs[t, k] by_row[row_of[t, k]]. This is combine, and permute's backward.
+// With a bias, each row first has row_scale times its expert's bias added. A thread takes some columns of one token,
+// and goes through its choices, P::in_flight at a time.
 #pragma once
 #include "kernels/choices.cuh"
 

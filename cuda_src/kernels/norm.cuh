@@ -1,4 +1,8 @@
-// A norm, and with a dy its gradients. With t the gradient at n:  du = r (t - n mean_factor sum(t n)).
+// A norm, and with a dy its gradients. In the terms of norm_terms.cuh, with t the gradient at n, du = r (t - n
+// mean_factor sum(t n)).
+//
+// The threads of a row hold it in registers, add up its sums together, and then each stores its own columns. If a block
+// cannot hold a row, norm_row_sums has run before and left the sums in p.row_sums.
 #pragma once
 #include "kernels/norm_terms.cuh"
 
@@ -23,7 +27,7 @@ template <class P> DEVICE void norm(const P& p) {
     if constexpr (weights_wait) weights = p.weight.load(tile.lane, Row<Index>{tile.group});
     if constexpr (!P::has_row_sums) sums = sum_over_row(tile, sums);
     if (row >= tile.band.end) return;
-    if constexpr (P::holds_one_row) tile.prefetch(p, row);  // any sooner, and two rows would wait in the cache
+    if constexpr (P::holds_one_row) tile.prefetch(p, row);  // not sooner, or the cache must hold two rows
     if constexpr (P::has_zero) {                            // the plan passes a zero where registers are short
       forget_decoded(in.x, p.zero), forget_decoded(in.gate, p.zero), forget_decoded(in.dy, p.zero);
       if constexpr (P::has_dy) forget_decoded(weights, p.zero);
@@ -35,7 +39,7 @@ template <class P> DEVICE void norm(const P& p) {
     Math r = inverse_root(p.mean_factor * sums.squares + p.eps), along_n = p.mean_factor * sums.dot * r;
     UNROLL for (int first = 0; first < size; first += Stored::size) {
       Stored stored = {tile.lane.column(first), tile.lane.width};
-      if (Stored::size < size && !stored.has(0)) continue;  // the branch also keeps the compiler from mixing the parts
+      if (Stored::size < size && !stored.has(0)) continue;  // also stops the compiler interleaving the chunks
       Math y[Stored::size], dx[Stored::size], dgate[Stored::size];
       UNROLL for (int i = 0; i < Stored::size; ++i) {
         auto t = in.terms(p, weights, first + i);

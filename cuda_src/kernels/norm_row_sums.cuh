@@ -1,4 +1,5 @@
-// The first pass over rows that a block cannot hold. A row's blocks take turns along it, and each leaves its two sums.
+// The first of a norm's two passes, for rows that a block cannot hold: it only finds their NormSums.
+// p.tiles_per_row blocks step along a row side by side. Each stores its own sums, for sum_partials to add up.
 #pragma once
 #include "kernels/norm_terms.cuh"
 

@@ -5,7 +5,7 @@
 #include "kernels/norm_tile.cuh"
 
 template <class Math> struct NormSums {
-  Math squares, dot;  // of u, and of u with the gradient at n
+  Math squares, dot;  // sum(u^2), and sum(u t) with t the gradient at n
 
   DEVICE NormSums operator+(const NormSums& other) const { return {squares + other.squares, dot + other.dot}; }
 };
@@ -14,8 +14,8 @@ template <class Math> DEVICE NormSums<Math> exchange_lanes(NormSums<Math> sums, 
   return {exchange_lanes(sums.squares, lane_xor), exchange_lanes(sums.dot, lane_xor)};
 }
 
-// Adds a zero that the compiler cannot see through. It then decodes these values again where they are next used,
-// instead of keeping each as a float, with all that was computed from it, in registers that a wide row does not leave.
+// Adds a zero that the compiler cannot know to be one. It must then decode these values again where they are next used.
+// Otherwise it keeps each as a float, with all that was computed from it, and a wide row runs out of registers.
 template <class T, int Size, int Access> DEVICE void forget_decoded(Loaded<T, Size, Access>& loaded, u32 zero) {
   UNROLL for (auto& bits : loaded.bits) {
     UNROLL for (u32& word : bits.word) word += zero;
@@ -44,9 +44,9 @@ template <class P> struct NormInputs {
     if constexpr (!P::holds_one_row) tile.prefetch(p, row);
   }
 
-  // One column, up to the row's sums.
+  // What is known of one column without the row's sums.
   struct Terms {
-    Math x, u, w, dy, after;  // after: the gate's factor behind the norm
+    Math x, u, w, dy, after;  // after: f(gate) if it multiplies the norm's result, else 1
     Curve<Math> f;
   };
 
@@ -57,7 +57,7 @@ template <class P> struct NormInputs {
     else return {value, value, w, dy.template get<Math>(i), f.value, f};
   }
 
-  // This thread's part.
+  // The sums over this thread's columns.
   DEVICE NormSums<Math> sums(const P& p, const Columns& lane, const Weights& weights) const {
     NormSums<Math> sums = {};
     UNROLL for (int i = 0; i < Columns::size; ++i) {

@@ -53,7 +53,8 @@ template <class P> struct NormTile : Tile<P> {
     return value;
   }
 
-  // Leaves the sums of the thread's columns in `partials`: a row for the block, or for each warp down a slice.
+  // Adds up `sums` down the columns, and stores them in `partials`. That has a row for each band, or with slices one
+  // for each warp's rows.
   template <class Partials, class T, int N> DEVICE void store_sums(const P& p, const Partials& partials, T (&sums)[N]) {
     if constexpr (!P::slice_rows) {
       store_column_sums(partials, this->lane, entry(p, this->band_number), sums);
@@ -67,7 +68,7 @@ template <class P> struct NormTile : Tile<P> {
     }
   }
 
-  // The position in an array that has an entry for each group of each row, or of each band.
+  // The index of this thread's group of `row`, in an array of [rows, groups] or [bands, groups] that is flattened.
   DEVICE Index entry(const P& p, Index row) const {
     if constexpr (P::has_groups) return row * Index(p.groups) + group;
     else return row;
@@ -110,7 +111,7 @@ template <class P> struct NormTile : Tile<P> {
     }
   }
 
-  // In a transposed array a warp's rows share their sectors, so each row asks for other columns.
+  // In a transposed array, a warp's rows lie in the same sectors. So each row's threads prefetch different columns.
   template <class T, int Rank, class Stride, class Where>
   DEVICE void prefetch_one(const Matrix<T, Rank, 1, true, Stride>& array, const Where& at) const {
     if constexpr (P::slice_rows) {

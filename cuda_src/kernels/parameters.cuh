@@ -7,8 +7,8 @@ template <class Math, int Size> struct PerColumn {
   Math at[Size];
 };
 
-// One parameter. Values is a Constant, or a Matrix with a row for each expert that holds one value or one per column.
-// Partials, unless Absent, takes the parts of its gradient: a row for each band, or one value for each block.
+// One parameter. Values is a Constant, or a Matrix whose rows are the experts', with one value or one per column.
+// Partials, unless Absent, takes its gradient's partial sums: a row for each band, or a single value for each block.
 template <int Position, bool HasColumns, class Values, class Partials> struct Parameter {
   static constexpr int position = Position;
   static constexpr bool has_columns = HasColumns, has_gradient = !same<Partials, Absent>;
@@ -20,7 +20,7 @@ template <int Position, bool HasColumns, class Values, class Partials> struct Pa
     else return values.load(expert);
   }
 
-  // A band of padding has no expert.
+  // Its value in each of the thread's columns. A band that is all padding has no expert, and loads nothing.
   template <class P> DEVICE auto of_band(const Tile<P>& tile) const {
     Row<typename P::Index> expert = {tile.band.expert};
     decltype(load(tile.lane, expert)) loaded = {};
@@ -34,8 +34,8 @@ template <int Position, bool HasColumns, class Values, class Partials> struct Pa
 // A generated functor, which gives a Surface, and where its parameters come from.
 template <class Functor, class... Parameters> struct Parametric : Parameters... {};
 
-// A thread's functor for each of its columns. Making one computes the terms of parameters alone, so that happens once
-// for the band. Where the columns share their parameters, the compiler keeps a single copy.
+// A thread's functor for each of its columns. They are made once for a band, which computes every term that depends on
+// the parameters alone. Where the columns share their parameters, the compiler keeps a single copy.
 template <class Functor, int Size> struct ColumnFunctors {
   static constexpr bool has_angles = Functor::has_angles;
   Functor of_column[Size];
@@ -51,7 +51,7 @@ template <class Functor, int Size> struct ColumnFunctors {
 
 // A functor whose parameters are all numbers serves every column as it is.
 template <class Functor> struct SharedFunctor {
-  static constexpr bool has_angles = false;  // it looks after its own
+  static constexpr bool has_angles = false;  // the functor tests for large angles by itself
   const Functor& functor;
 
   template <class Math> DEVICE auto operator()(int, Math a, Math = 0, bool = true) const { return functor(a); }
@@ -66,12 +66,12 @@ DEVICE auto for_band(const Parametric<Functor, Parameters...>& function, [[maybe
   return ColumnFunctors<Functor, Tile<P>::size>(static_cast<const Parameters&>(function).of_band(tile)...);
 }
 
-// A thread's part of one parameter's gradient.
+// A thread's running sum for one parameter's gradient.
 template <class P, class Parameter> struct ParameterSum {
   using Math = typename P::Math;
   Math sums[Parameter::has_columns ? Tile<P>::size : 1] = {};
 
-  // Columns past the end of the row hold any value. Their own sums are never stored, but a shared one must skip them.
+  // Columns past the row's end hold garbage. That is harmless in a sum per column, but a shared sum must skip them.
   template <class F> DEVICE void add(const Tile<P>& tile, int i, const F& f, Math weight) {
     if (Parameter::has_gradient && (Parameter::has_columns || tile.lane.has(i)))
       sums[Parameter::has_columns * i] += f.parameter_slope[Parameter::position] * weight;
@@ -83,7 +83,7 @@ template <class P, class Parameter> struct ParameterSum {
   }
 };
 
-// The same for all parameters of a function. Every thread of the block must call `store`.
+// A ParameterSum for each parameter of a function. Every thread of the block must call `store`.
 template <class P, class Function> struct ParameterSums {
   template <class... Any> DEVICE void add(const Any&...) {}
   template <class... Any> DEVICE void store(const Any&...) {}

@@ -1,7 +1,7 @@
-// A row of results has one or two parts: y or dx alone, or the gradients of the gates and of the ups.
+// Hands a thread's results to the stores that quantise them. A result has one or two parts: y, or the dx of a unary op,
+// is one, and the gradients of the gates and of the ups are two. A thread has the same 8 adjacent columns of each.
 //
-// Each part goes to a store of its own, or, with P::run, both go to one, where runs of that many columns alternate.
-// A thread has the same 8 adjacent columns of each part.
+// Each part goes to a store of its own. With p.run, dx is packed: both go to one store, in alternating runs.
 #pragma once
 #include "common/store.cuh"
 #include "common/tile.cuh"
@@ -18,13 +18,13 @@ template <int Part, class P> DEVICE const auto& column_store(const P& p) {
   else return p.transposed;
 }
 
-// Where a column of a part lies in its store. One past the part's end is past the store's.
+// The column in the store for a column of a part. A column past the part's end lands past the store's end.
 template <int Part, class P, class Index> DEVICE Index stored_column(const P& p, Index column) {
   if constexpr (P::has_run) return column + (p.run.divide(column) + (Part == P::gate_first)) * Index(p.run.value);
   else return column;
 }
 
-// A thread's share of one row. Making it fetches what the stores need, so it should come before the arithmetic.
+// A thread's columns of one row of each part. Make it before the arithmetic, as it calls the stores' `fetch`.
 template <class P> struct PartsOfRow {
   using Index = typename P::Index;
   using Columns = Lane<Index, part_size, 1, part_size, P::ragged_rows>;

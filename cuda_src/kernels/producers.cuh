@@ -1,10 +1,11 @@
-// What quantize_squares can store, beside Backward's dx. A producer's `compute` fills a thread's columns of each part
-// of a row (parts.cuh), and leaves the zeros that they start as where the row is not live.
+// The producers of quantize_squares, which compute the values that it stores. Backward, in activation_backward.cuh, is
+// a third. A producer's `compute` fills a thread's columns of each part (parts.cuh) of a row. They start as zeros,
+// which a row that is not live keeps.
 #pragma once
 #include "kernels/activation_backward.cuh"
 #include "kernels/parts.cuh"
 
-// y.
+// Produces y.
 template <class P> struct Forward {
   const P& p;
   Tile<P> tile;
@@ -19,9 +20,9 @@ template <class P> struct Forward {
   DEVICE void finish_band() {}
 };
 
-// A packed dx as one part, for runs of gates and ups that do not end where its blocks do. A thread takes columns of dx
-// as they lie. With a P::short_run, those are whole pairs of a gate and its up. Otherwise it looks up the pair of each,
-// so every pair is loaded and computed twice.
+// Produces a packed dx as a single part, for when gates and ups share a scale or a thread's 8 columns. A thread takes
+// columns of dx in the order of memory. With a P::short_run, they hold whole pairs of a gate and its up. Otherwise it
+// looks up each column's pair, so every pair is loaded and computed twice.
 template <class P> struct PackedGradient {
   using Index = typename P::Index;
   using Math = typename P::Math;
@@ -29,7 +30,7 @@ template <class P> struct PackedGradient {
   const P& p;
   Tile<P> tile;
 
-  // Without short runs the tile has no columns of its own, so the traversal loads none.
+  // Without short runs, `compute` does its own loads. An empty lane keeps the kernel from loading anything.
   DEVICE explicit PackedGradient(const P& p) : p(p), tile(p) {
     if (!P::short_run) tile.lane.first = tile.lane.width;
   }

@@ -1,4 +1,5 @@
-// activation_backward, with dx quantised along its rows.
+// An activation's backward pass, with dx quantised along its rows. The work is divided as in activation_backward.cuh,
+// with 8 adjacent columns for each thread. The threads that share a scale combine their amaxes before they store.
 #pragma once
 #include "kernels/activation_backward.cuh"
 #include "kernels/parts.cuh"

@@ -1,4 +1,5 @@
-// A norm's forward pass, quantised.
+// A norm's forward pass, with y quantised. Each thread takes its columns of a single row. The row's threads add up the
+// squares, as in norm.cuh, and then those that share a scale combine their amaxes.
 #pragma once
 #include "common/store.cuh"
 #include "kernels/norm_terms.cuh"

@@ -1,11 +1,14 @@
-// A scale for each row. The row waits in its block's registers while the amax is found, so x is read once.
-// A row too wide for that is swept twice, a tile at a time. If such rows are few, several blocks share each, and each
-// sweep is a launch: the first leaves every block's amax in P::amaxes.
+// An activation's forward pass, quantised with a scale for each row. A block holds whole rows in registers while it
+// finds their amaxes, so x is read once.
+//
+// A row too wide for that is swept twice: once for the amax, and once to store. If such rows are few, several blocks
+// share each. Each sweep is then a launch, and the first leaves every block's amax in p.amaxes.
 #pragma once
 #include "common/store.cuh"
 #include "kernels/formula.cuh"
 
-// Not a generic lambda, which NVRTC takes for a host function.
+// Moves the tile along its rows, and calls for_each_result at each place. As a generic lambda, NVRTC would take this
+// for a host function.
 template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use use) {
   using Index = typename P::Index;
   Index first = tile.lane.first, step = Index(blockDim.x) * Tile<P>::size * (P::has_amaxes ? Index(p.tiles.value) : 1);
@@ -15,8 +18,9 @@ template <class P, class Use> DEVICE void sweep(const P& p, Tile<P>& tile, Use u
   tile.lane.first = first;
 }
 
-// A wide row's loads can take far more registers than its results: a whole one for each element that is loaded alone.
-// So the row is loaded in P::pieces pieces. That leaves room for a second block, which works while this one waits.
+// A wide row's loads can take far more registers than its results, since an element that is loaded alone takes a whole
+// one. So the row is loaded and computed in P::pieces pieces, one after another. The registers saved make room for a
+// second block on the multiprocessor, which works while this one waits.
 template <class P, class Put> DEVICE void quantize_in_pieces(const P& p, const Tile<P>& tile, Put store) {
   using Index = typename P::Index;
   Index row = tile.band.begin;  // the block has only this one
@@ -24,7 +28,7 @@ template <class P, class Put> DEVICE void quantize_in_pieces(const P& p, const T
   auto piece_at = [&](int n) {
     Tile<P> piece = tile;
     piece.lane.first += n * Index(blockDim.x) * Tile<P>::size;
-    // Only the last piece meets the row's end. A width that says so lets the compiler drop the others' tests.
+    // Only the last piece meets the row's end. A made-up width lets the compiler drop the others' bounds checks.
     if (n + 1 < P::pieces) piece.lane.width = piece.lane.first + 2 * warp_size * Tile<P>::size;
     return piece;
   };

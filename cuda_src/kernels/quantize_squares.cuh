@@ -1,15 +1,15 @@
-// Quantises a result along its rows and down its columns in one pass. A block takes a square of 128 x 128 values of
-// each part (parts.cuh), with 16 threads across and P::turns rows for each.
+// Quantises y or dx along its rows and down its columns in one pass. A block takes a square of 128 x 128 values of each
+// part (parts.cuh), with 16 threads across and P::turns rows for each thread.
 //
-// The rows are stored as they are computed, and parked in shared memory as P::Parked. Then each thread reads 16 values
-// down a column and hands them to the transposed store, to which they are a piece of a row like any other.
+// Rows are stored as they are computed, and also parked in shared memory, as type P::Parked. Then each thread reads 16
+// values down a column and hands them to the transposed store, which takes them for 16 columns of a row.
 //
-// Values are parked in packets of 16 bytes. A plane of shared memory has room for one packet from each thread and row,
-// and there are P::planes. Further packets wait in registers for a plane to come free.
+// A packet is 16 bytes of a thread's parked values. A plane is shared memory for one packet from each thread and row,
+// and there are P::planes of them. Further packets wait in registers until a plane is free.
 #pragma once
 #include "kernels/producers.cuh"
 
-// The experts of rows whose groups may begin anywhere in a square.
+// Finds a row's expert. Squares are not cut at the experts' borders as bands are, so one may hold several.
 template <class Offsets> struct RowGroups {
   i64 experts, top_step;  // top_step: the largest power of two that is at most `experts`
   Offsets offsets;
@@ -18,7 +18,7 @@ template <class Offsets> struct RowGroups {
     return offsets.load(Row<Index>{expert}).template get<Index>();
   }
 
-  // Of a row past the last group too, which counts as the last expert's.
+  // A row past the last group counts as the last expert's.
   template <class Index> DEVICE Index expert_of(Index row) const {
     Index expert = 0;
     KEEP_ROLLED for (Index step = Index(top_step); step; step >>= 1) {
@@ -42,13 +42,14 @@ template <class P> struct Square {
   Bits<16> held[P::turns][packets];
   u32 amax[2] = {};  // of each part, where a format has a scale for the square
 
-  // Each 16 lines have their packets in another order, so that a warp that reads down columns meets 32 banks.
+  // Where a packet is parked. `line` is its row in the square, and `place` its thread's threadIdx.x. The places are
+  // permuted differently every 16 lines, so that a warp that reads down the columns meets all 32 banks.
   static DEVICE char* slot(int packet, u32 line, u32 place) {
     return shared_memory<char>() + 16 * ((packet % P::planes * side + line) * across + (place ^ line / column_size));
   }
 
-  // Writing a few bytes of a sector is faster once the L2 cache has the rest of it. A thread asks for one row and one
-  // column.
+  // Writing a few bytes of a sector is faster if the L2 cache has the rest of it. So each of the first 128 threads
+  // prefetches the scale of one row and of one column.
   template <int Part> DEVICE void prefetch_scales(const P& p, const Tile<P>& tile) const {
     Index n = Index(threadIdx.y * across + threadIdx.x), width = Index(p.stored_width);
     if (n >= side) return;
@@ -67,6 +68,8 @@ template <class P> struct Square {
     store_shared(slot(packet, turn * down + threadIdx.y, threadIdx.x), held[turn][packet]);
   }
 
+  // Keeps a row's values for later, and parks those that have a plane. With a scale per square, pool_amax needs the
+  // shared memory first.
   DEVICE void hold(int turn, const Math (&values)[2][part_size]) {
     UNROLL for (int n = 0; n < packets; ++n) {
       held[turn][n] = encode<Parked, per_packet>(values[n / part_packets] + n % part_packets * per_packet);
@@ -79,7 +82,7 @@ template <class P> struct Square {
       values[i / part_size][i % part_size] = decode<Parked, float>(held[turn][i / per_packet], i % per_packet);
   }
 
-  // Nothing is parked yet, so the planes are free for this.
+  // Gives every thread the square's amax. It uses the planes' memory, in which nothing is parked yet.
   DEVICE void pool_amax() {
     u32 thread = threadIdx.y * across + threadIdx.x, in_warp = thread % warp_size, *of_warp = shared_memory<u32>();
     UNROLL for (int part = 0; part < P::parts; ++part) {
@@ -91,7 +94,8 @@ template <class P> struct Square {
       amax[part] = reduce_lanes<warps>(of_warp[part * warps + in_warp % warps], Larger());
   }
 
-  // A warp takes the columns of one place in the plane: 8 lanes go down each 4 bytes of it.
+  // Stores the columns that one packet of each row holds. A warp takes one place at a time, and 8 of its threads go
+  // down each 4-byte word of the packets there.
   template <int Packet> DEVICE void store_columns(const P& p) const {
     constexpr int part = Packet / part_packets, per_word = 4 / sizeof(Parked);
     const auto& store = column_store<part>(p);
@@ -169,7 +173,7 @@ template <class P> DEVICE void quantize_squares(const P& p) {
   }
 
   if constexpr (P::has_squares) square.pool_amax();
-  if constexpr (P::rows_wait) {  // for the square's amax
+  if constexpr (P::rows_wait) {  // their scale is the square's, so they could not be stored above
     UNROLL for (int turn = 0; turn < P::turns; ++turn) {
       float values[2][part_size];
       square.unpack(turn, values);

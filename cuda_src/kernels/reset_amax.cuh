@@ -1,4 +1,5 @@
-// Leaves the amax and the scale of a tensor with no live row, for the launches that follow to improve on.
+// One thread sets a tensor's amax to 0, which the launches that follow raise atomically. It also stores the scale that
+// goes with that, in case they have no row to store it from.
 #pragma once
 #include "common/store.cuh"
 

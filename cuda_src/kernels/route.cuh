@@ -1,5 +1,6 @@
-// A stable counting sort of the choices by expert. A choice's row is its expert's first row, plus that expert's choices
-// in earlier blocks, in earlier warps, in the warp's earlier rounds, and in lower lanes.
+// A stable counting sort of the choices by expert. Each warp takes a range of adjacent choices, 32 in a turn, and goes
+// through it twice: to count, and to give each choice its row. That row is its expert's first, plus the expert's
+// choices in earlier blocks, in earlier warps, in the warp's earlier turns, and in its lower threads.
 #pragma once
 #include "kernels/route_counts.cuh"
 
@@ -8,11 +9,11 @@ template <class P> DEVICE void route(const P& p) {
   i32 thread = warp * warp_size + in_warp, threads = warps * warp_size;
   auto aligned = [&](i32 rows) { return p.align.divide(rows + i32(p.align.value) - 1) * i32(p.align.value); };
 
-  // Each holds a number for every expert: at first a count of choices, and in the end a row.
-  i32* all = shared_memory<i32>();  // of all blocks; then the end of its choices
-  i32* earlier = all + experts;     // of earlier blocks; then this block's first
+  // Tables with an entry for each expert. They start as counts of choices, and are then turned into row numbers.
+  i32* all = shared_memory<i32>();  // the count in all blocks; then the row after its last choice
+  i32* earlier = all + experts;     // the count in earlier blocks; then this block's first row
   i32* of_warps = earlier + experts;
-  i32* own = of_warps + warp * experts;  // of this warp; then its next
+  i32* own = of_warps + warp * experts;  // the count in this warp; then the warp's next row
   for (i32 i = thread; i < (warps + 2) * experts; i += threads) all[i] = 0;
   block_barrier();
 
@@ -37,7 +38,7 @@ template <class P> DEVICE void route(const P& p) {
   }
   block_barrier();
 
-  if (warp == 0) {  // each thread takes some adjacent experts
+  if (warp == 0) {  // a running sum of the sizes, in which each thread takes some adjacent experts
     i32 share = (experts + warp_size - 1) / warp_size, first = in_warp * share, end = lesser(first + share, experts);
     i32 total = 0, start = 0;
     for (i32 expert = first; expert < end; ++expert) total += aligned(all[expert]);

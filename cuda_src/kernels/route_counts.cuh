@@ -1,8 +1,10 @@
-// How many choices each block of `route` has for each expert. A warp takes `per_warp` adjacent choices.
+// The launch before `route`, where that has several blocks: it counts each block's choices of each expert. It divides
+// the choices as `route` does, with p.per_warp adjacent ones for each warp, and counts in shared memory.
 #pragma once
 #include "common/matrix.cuh"
 
-// Calls use(choice, expert) for the warp's choices, 32 at a time, with all its lanes. A dropped one has expert -1.
+// Calls use(choice, expert) for the warp's choices, 32 at a time, in all its threads. The expert is -1 for a choice
+// that is dropped or past the end.
 template <class P, class Use> DEVICE void for_each_choice(const P& p, Use use) {
   i64 first = (i64(blockIdx.x) * blockDim.y + threadIdx.y) * p.per_warp;
   auto expert_of = [&](i64 choice) {

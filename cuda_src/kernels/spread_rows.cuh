@@ -1,6 +1,6 @@
-// by_row[row_of[t, k]] = probs[t, k] by_token[t], and 0 in rows without a choice: permute, and combine's backward.
-// There dprobs[t, k] is the product of by_token[t] with that row of `saved`. A token is read once for all its rows.
-// With a store in place of by_row, the rows are quantised.
+// by_row[row_of[t, k]] = probs[t, k] by_token[t], and 0 in rows without a choice. This is permute, and combine's
+// backward, where dprobs[t, k] is the dot product of by_token[t] and that row of `saved`. With a store in place of
+// by_row, the rows are quantised. A thread takes some columns of one token, and writes them to each of its rows.
 #pragma once
 #include "common/store.cuh"
 #include "kernels/choices.cuh"
@@ -20,7 +20,7 @@ template <class P> DEVICE void spread_rows(const P& p) {
     };
     load_own();
 
-    // The rows are dealt out to the tokens, to find those that no choice fills.
+    // Rows without a choice must be zeroed by someone. So token t also checks the top_k rows from t * top_k on.
     Index first_row = token * top_k + first;
     auto is_dealt = [&](int k) { return P::has_choice_of && first + k < top_k && first_row + k < Index(p.row_count); };
     decltype(p.choice_of.load(Row<Index>{})) choice_of[in_flight];
@@ -28,7 +28,7 @@ template <class P> DEVICE void spread_rows(const P& p) {
       if (is_dealt(k)) choice_of[k] = p.choice_of.load(Row<Index>{first_row + k});
     Choices<P> choices(p, token, first);
 
-    u32 amax = 0;  // every row of a token has the token's
+    u32 amax = 0;  // a token's rows are copies of it, so they share this
     if constexpr (P::has_store) {
       Math values[size];
       UNROLL for (int i = 0; i < size; ++i) values[i] = own.template get<Math>(i);
@@ -41,7 +41,7 @@ template <class P> DEVICE void spread_rows(const P& p) {
     };
 
     Math products[in_flight] = {};
-    for (;;) {  // a block that takes products goes along the whole row
+    for (;;) {  // for dprobs, one block goes along the whole row
       decltype(p.saved.load(lane, Row<Index>{})) saved[in_flight];
       UNROLL for (int k = 0; k < in_flight; ++k)
         if (choices.row[k] >= 0) saved[k] = p.saved.load(lane, Row<Index>{choices.row[k]});

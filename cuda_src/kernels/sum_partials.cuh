@@ -1,16 +1,19 @@
-// Adds up, in a fixed order, the partial sums that another kernel's blocks left in the workspace.
+// Adds up the partial sums that another kernel's blocks left in the workspace, in a fixed order, so that every call
+// gives the same bits. A few threads share each element of a result: each adds up some terms, and then they combine
+// their totals in shared memory.
 #pragma once
 #include "common/bands.cuh"
 #include "common/reduce.cuh"
 
-// Each segment of a result has the same number of terms.
+// A segment is a range of the partial sums' rows that gives one row of the result, such as an expert's. Here all
+// segments have the same number of rows, or terms.
 struct EvenTerms {
   i64 count;
 
   template <class Index> DEVICE Index first_band(Index segment) const { return segment * Index(count); }
 };
 
-// Each band has left a term for each of its tiles.
+// Segments of a GroupBands whose bands have each left a term for every tile.
 template <class Bands> struct TileTerms {
   Bands bands;
   i64 tiles;
@@ -21,8 +24,8 @@ template <class Bands> struct TileTerms {
 };
 
 // One result. Its element segment * columns + column is the sum of partials[term, column] over the segment's terms.
-// `depth` threads share an element. Terms is EvenTerms, TileTerms or bands of groups. Filter, unless Absent, has a flag
-// for each element, and those without it are left as they are.
+// 2^log2_depth threads share an element. Terms is EvenTerms, TileTerms or a GroupBands. Filter, unless Absent, has a
+// flag for each element, and an element whose flag is 0 is not written.
 template <class Math, class Partials, class Terms, class Shape, class Result, class Filter> struct Sum {
   Partials partials;
   Divisor columns;
