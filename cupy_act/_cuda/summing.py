@@ -8,12 +8,9 @@ SUMMING_TURNS = 16  # rows per thread that make the cost of adding up a band's c
 SUMMING_LANES = 32
 
 
-def summing_columns(columns: Columns, rows: int, band_bytes: int, target: Target) -> Tiling:
-    """For sums down the columns, which a thread keeps in registers while it walks down a band.
-
-    Each band leaves `band_bytes` of partial sums.
-    """
-    return in_interleaved_bands(narrow(columns, SUMMING_LANES, rows, target), rows, band_bytes, target)
+def narrow_tiles(columns: Columns, rows: int, target: Target) -> Tiling:
+    """Few threads across leave many to go down a band, whose sums the block adds up before it stores them."""
+    return narrow(columns, SUMMING_LANES, rows, target)
 
 
 def _summing_turns(tiles: Tiling) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .._core.arrays import VECTOR_BYTES, Shape, View, ceil_div, next_power_of_two, round_up
 from .._core.functions import Function
@@ -15,6 +15,9 @@ MAX_THREADS = 1024
 BLOCK_THREADS = 256
 SMALL_BLOCK_THREADS = 128  # where a block waits at a barrier, or lives long
 ROW_SUM_BYTES = 256  # of shared memory, which reductions along a row may use at any time
+REGISTERS = 1 << 16  # of a multiprocessor
+
+_MaybeView = TypeVar("_MaybeView", View, View | None)
 
 
 def merge_outer_axes(shape: Shape, views: Mapping[str, View]) -> tuple[Shape, dict[str, View]]:
@@ -34,6 +37,14 @@ def merge_outer_axes(shape: Shape, views: Mapping[str, View]) -> tuple[Shape, di
         name: v.reshaped(merged + v.shape[rank:], (tuple(v.strides[a] for a in axes) or (0,)) + v.strides[rank:])
         for name, v in views.items()
     }
+
+
+def as_rows(view: _MaybeView) -> _MaybeView:
+    """A bias, weight or parameter as [rows, columns]. One with fewer axes is a single row, with a stride of 0."""
+    if view is None:
+        return None
+    view = view.with_columns()
+    return view if len(view.shape) == 2 else view.reshaped((1, *view.shape), (0, *view.strides))
 
 
 def rough_rows(shape: Shape) -> int:
@@ -147,6 +158,11 @@ def plain_bands(tiles: Tiling) -> Bands:
     return Bands(fields.record("InterleavedBands", [], *members), tiles.bands)
 
 
+def resident_in(math_type: str | None, resident: int) -> int:
+    """Threads that compute in double need twice the registers, so half as many are resident."""
+    return resident // 2 if math_type == "double" else resident
+
+
 def launch_tiles(
     name: str,
     tiles: Tiling,
@@ -174,7 +190,7 @@ def launch_tiles(
             **members,
             "ahead": fields.integer(tiles.ahead) if tiles.ahead else fields.ABSENT,
         },
-        launch_bounds=tiles.launch_bounds(resident // 2 if types.get("Math") == "double" else resident),
+        launch_bounds=tiles.launch_bounds(resident_in(types.get("Math"), resident)),
         functions=functions,
     )
     count, across = bands.count, tiles.tiles

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from .._core.arrays import Shape, View, ceil_div, memory_order, next_power_of_two, round_up
+from .._core.plan import USUAL_SHARED_BYTES
 from . import fields
 from .fields import C_TYPES, Field
 from .tiling import BLOCK_THREADS, ROW_SUM_BYTES, WARP, Columns, Tiling, merge_outer_axes
@@ -10,7 +11,7 @@ from .tiling import BLOCK_THREADS, ROW_SUM_BYTES, WARP, Columns, Tiling, merge_o
 WINDOW_ROWS = 64  # 128 adjacent bytes of 16-bit values, either way
 WINDOW_COLUMNS = 64
 STACKED_WINDOWS = 8  # below one another, whose blocks start together
-_WINDOW_BYTES = (48 << 10) - ROW_SUM_BYTES  # for all arrays' windows: what a block gets without asking
+_WINDOW_BYTES = USUAL_SHARED_BYTES - ROW_SUM_BYTES  # for all arrays' windows: what a block gets without asking
 _MOST_VALUES, _MOST_TURNS = 32, 8  # of a window, for one thread
 
 

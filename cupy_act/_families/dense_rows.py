@@ -7,7 +7,7 @@ from .._core.arrays import VECTOR_BYTES, View, Views, ceil_div, memory_order, ro
 from .._core.dtypes import ITEMSIZE, math_dtype
 from .._core.functions import Function
 from .._core.plan import Launch, Plan, Target
-from .._cuda import fields, tiling
+from .._cuda import fields, tiling, transposing
 from .._cuda.fields import C_TYPES, Field
 from .._cuda.tiling import Columns, Tiling
 from .._cuda.workspace import Workspace
@@ -21,19 +21,10 @@ _MOST_LANES_WITH_VECTORS = 4
 _MOST_ROWS_BETWEEN = 16
 
 
-def as_row(vector: View | None) -> View | None:
-    return None if vector is None else vector.reshaped((1, *vector.shape), (0, *vector.strides)).with_columns()
-
-
 def _runs_down(view: View, outer_rank: int) -> bool:
     """Whether neighbours in some outer axis lie closer together than those in a row."""
     outer = zip(view.shape[:outer_rank], view.strides, strict=False)
     return any(size > 1 and 0 < abs(stride) < abs(view.strides[-1]) for size, stride in outer)
-
-
-def _permuted(view: View, order: Sequence[int]) -> View:
-    axes = (*order, *range(len(order), len(view.shape)))
-    return view.reshaped(tuple(view.shape[axis] for axis in axes), tuple(view.strides[axis] for axis in axes))
 
 
 class DenseRows:
@@ -68,7 +59,7 @@ class DenseRows:
             is_short = self.width * x.itemsize < 128 and math.prod(outer[stored[-1] + 1 :]) <= _MOST_ROWS_BETWEEN
             order = order if is_short else stored
         self._stretches = order[:1] == (0,)
-        by_row = {name: _permuted(view, order) for name, view in by_row.items()}
+        by_row = transposing.permuted(by_row, order)
         self._outer, self._views = tiling.merge_outer_axes(tuple(outer[axis] for axis in order), by_row)
         self.reads = [self._views[name] for name in ("x", "gate", "dy") if name in self._views]
         self.vector = VECTOR_BYTES // x.itemsize  # in columns

@@ -11,14 +11,13 @@ from ..._cuda.fields import ABSENT, C_TYPES, Field
 from ..._cuda.tiling import Bands, Columns, Tiling
 from ..._cuda.workspace import Workspace
 from .formula import SAVED_DTYPE, Formula
-from .parameters import Functors, parameters_in, per_expert
+from .parameters import Functors, parameters_in
 
 _LIKE_X = ("x", "up", "dx", "dup", "saved_x", "saved_up")
 _LIKE_Y = ("y", "dy", "data")
 _RESULTS = frozenset({"y", "dx", "dup", "saved_x", "saved_up", "data", "scale"})
 _PER_ROW = ("row_scale", "row_mask", "drow_scale")
 _BIASES = ("bias", "up_bias", "dbias", "dup_bias")
-_REGISTERS = 1 << 16  # of a multiprocessor
 _MOST_HELD = 64  # values of parameters and of their sums that a thread keeps, where it has a choice
 WINDOW_RESIDENT = 1536  # threads on a multiprocessor, in a forward pass through windows
 
@@ -48,7 +47,7 @@ class Operands:
         self.math = math_dtype(formula.x_dtype or x.dtype)
         self.is_packed = formula.gated and "up" not in views
         self.given = views
-        self.biases = {name: per_expert(v) for name, v in views.items() if name in _BIASES}
+        self.biases = {name: tiling.as_rows(v) for name, v in views.items() if name in _BIASES}
         self.parameters = parameters_in(formula, views)
         self.is_per_expert = any(len(views[name].shape) == 2 for name in (*self.biases, *self.parameters))
         self.held_per_column = sum(p.values_held for p in self.parameters.values() if p.has_columns)
@@ -191,7 +190,7 @@ class Operands:
     def over_live_rows(self, tiles: Tiling, resident: int, waves: int = 1) -> Tiling:
         """For `skips_padding`: a grid that fills the card a fixed number of times, whatever the buffer's capacity."""
         target, resident = self.target, self.leaving_room_for_parameters(resident, tiles.columns)
-        _, blocks = tiles.launch_bounds(resident // 2 if self.math == "float64" else resident)
+        _, blocks = tiles.launch_bounds(tiling.resident_in(C_TYPES[self.math], resident))
         processors = target.processors or ceil_div(target.summing_blocks, 2)  # JAX has no `out`, and never gets here
         return tiling.resident_bands(tiles, waves * processors * blocks, self.rough_rows)
 
@@ -304,7 +303,7 @@ class Operands:
     def leaving_room_for_parameters(self, resident: int, columns: Columns) -> int:
         """Fewer resident threads, so that each has a register more for every value that it holds for them."""
         held = sum(p.values_held * (columns.per_thread if p.has_columns else 1) for p in self.parameters.values())
-        return _REGISTERS * resident // (_REGISTERS + held * resident)
+        return tiling.REGISTERS * resident // (tiling.REGISTERS + held * resident)
 
     def plan(self, *launches: Launch, stretches: bool = True) -> Plan:
         return Plan((*self.preparation, *launches), self.rows, self.workspace.size, stretches and self.stretches)

@@ -8,6 +8,7 @@ from ..._core.functions import Function, function_of, surface_of
 from ..._core.results import PARAMETER
 from ..._cuda import fields
 from ..._cuda.fields import ABSENT, C_TYPES, Field
+from ..._cuda.tiling import as_rows
 from .formula import Formula
 
 _UP_CAP = PARAMETER + "up_cap"
@@ -30,17 +31,10 @@ class Parameter(NamedTuple):
         return 1 + (self.gradient is not None)
 
 
-def per_expert(view: View) -> View:
-    view = view.with_columns()
-    return view if len(view.shape) == 2 else view.reshaped((1, *view.shape), (0, *view.strides))
-
-
 def parameters_in(formula: Formula, views: Views) -> dict[str, Parameter]:
-    gradients = {name[1:]: per_expert(view) for name, view in views.items() if name.startswith("d" + PARAMETER)}
+    gradients = {name[1:]: as_rows(view) for name, view in views.items() if name.startswith("d" + PARAMETER)}
     names = [name for name in formula.parameter_inputs if name in views]
-    return {
-        name: Parameter(per_expert(views[name]), gradients.get(name), len(views[name].shape) == 2) for name in names
-    }
+    return {name: Parameter(as_rows(views[name]), gradients.get(name), len(views[name].shape) == 2) for name in names}
 
 
 class Functors(NamedTuple):

@@ -157,7 +157,7 @@ def _backward_tiling(operands: Operands, sums: Sums, kept: frozenset[str]) -> tu
         if not sums.down:
             return tiles, operands.window_resident_threads(tiles)
     elif sums.down:
-        tiles = tiling.narrow(columns, summing.SUMMING_LANES, operands.rows, target)
+        tiles = summing.narrow_tiles(columns, operands.rows, target)
     else:
         tiles = tiling.reducing_rows(columns) if sums.each_row else tiling.independent(columns)
 
@@ -177,7 +177,7 @@ def _backward_tiling(operands: Operands, sums: Sums, kept: frozenset[str]) -> tu
 
 def summing_tiling(operands: Operands, columns: Columns, sums: Sums) -> tuple[Tiling, int]:
     """Like `_backward_tiling`, for these columns and a call with sums down the rows that visits all rows in place."""
-    tiles = tiling.narrow(columns, summing.SUMMING_LANES, operands.rows, operands.target)
+    tiles = summing.narrow_tiles(columns, operands.rows, operands.target)
     tiles = _in_summing_bands(operands, tiles, sums)
     return tiles, _resident_threads(operands.formula, columns, sums, loops=tiles.height > tiles.down)
 

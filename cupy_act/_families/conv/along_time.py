@@ -8,7 +8,7 @@ from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Launch
 from ..._cuda import fields
 from ..._cuda.fields import C_TYPES, Field
-from ..._cuda.tiling import WARP
+from ..._cuda.tiling import WARP, resident_in
 from . import tuning
 from .operands import LIKE_X, Operands, is_along_time
 
@@ -96,7 +96,7 @@ def along_time(call: Operands) -> Launch:
             **call.past(),
             **call.sums(bands, channels),
         },
-        launch_bounds=(across * warps, max(resident // (2 if call.math == "float64" else 1) // (across * warps), 1)),
+        launch_bounds=(across * warps, max(resident_in(call.types["Math"], resident) // (across * warps), 1)),
         functions=[call.function],
     )
     shared_bytes = across * warps * channels * call.taps * ITEMSIZE[call.math] if sum_bytes and warps > 1 else 0

@@ -7,7 +7,6 @@ from ..._core.plan import Launch, Target
 from ..._cuda import fields, groups, tiling
 from ..._cuda.fields import C_TYPES, Field
 from ..._cuda.workspace import Workspace
-from ..dense_rows import as_row
 from .formula import Conv, sequence_count
 
 LIKE_X = ("x", "dy", "y", "dx")
@@ -53,7 +52,7 @@ class Operands:
     def filter(self, chunk: int) -> dict[str, Field]:
         return {
             "weight": fields.matrix(self._weight, chunk * self.taps if self.constants["weight_is_dense"] else chunk),
-            "bias": fields.matrix(as_row(self.views.get("bias")), chunk),
+            "bias": fields.matrix(tiling.as_rows(self.views.get("bias")), chunk),
             "function": fields.functor(self.function, self.formula.parameters, self.math),
         }
 

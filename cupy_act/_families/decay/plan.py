@@ -5,7 +5,7 @@ from ..._core.dtypes import ITEMSIZE
 from ..._core.plan import Plan, Target
 from ..._cuda import fields, summing, tiling
 from ..._cuda.workspace import Sum
-from ..dense_rows import DenseRows, as_row
+from ..dense_rows import DenseRows
 
 LIKE_X = ("x", "dy", "y", "dx")
 
@@ -17,12 +17,12 @@ def decay_gate(views: Views, target: Target) -> Plan:
     band_bytes = 2 * rows.width * ITEMSIZE[rows.math]
     if rows.is_transposed:
         tiles = rows.pointwise_transposed_tiles()
-        if sums_columns:
-            tiles = summing.in_interleaved_bands(tiles, rows.rows, band_bytes, target)
     elif sums_columns:
-        tiles = summing.summing_columns(rows.columns(), rows.rows, band_bytes, target)
+        tiles = summing.narrow_tiles(rows.columns(), rows.rows, target)
     else:
         tiles = rows.prefetching(tiling.independent(rows.columns()))
+    if sums_columns:
+        tiles = summing.in_interleaved_bands(tiles, rows.rows, band_bytes, target)
     columns, bands = tiles.columns, tiles.bands(rows.rows)
 
     da_log = None
@@ -33,7 +33,7 @@ def decay_gate(views: Views, target: Target) -> Plan:
     members = {
         "a_log": fields.values(views["a_log"]),
         "head_width": fields.divisor(head_width),
-        "dt_bias": fields.matrix(as_row(views.get("dt_bias")), columns.chunk),
+        "dt_bias": fields.matrix(tiling.as_rows(views.get("dt_bias")), columns.chunk),
         "ddt_bias_of_band": fields.matrix(
             rows.workspace.partials_for(views.get("ddt_bias"), bands, rows.math), columns.chunk
         ),

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ..._core.arrays import View, ceil_div, round_up
 from ..._core.dtypes import ITEMSIZE
+from ..._core.plan import USUAL_SHARED_BYTES
 from ..._cuda import fields, summing, tiling
-from ..._cuda.tiling import MAX_THREADS, WARP, Columns, Tiling
+from ..._cuda.tiling import MAX_THREADS, REGISTERS, WARP, Columns, Tiling
 from ..dense_rows import TRANSPOSED_LANES, DenseRows
 
 NARROW_VECTORS = 64  # a row of up to this many 16-byte vectors has a thread for each
@@ -28,9 +29,6 @@ FEW_SLICES = 16  # beyond that, each thread takes MOST_VECTORS
 MOST_SLICES = 32
 
 FIRST_PASS_STEPS = 4  # that a block of the first of two passes takes along its row, at the least
-
-_REGISTERS = 65536  # of a multiprocessor
-_SHARED_BYTES = 48 << 10  # of a block
 
 
 class Slices(NamedTuple):
@@ -56,7 +54,7 @@ class Blocks(NamedTuple):
 
 def _blocks_that_fit(threads: int, registers: int) -> int:
     """On a multiprocessor, each quarter of which holds whole warps. A thread gets its registers in eights."""
-    return _REGISTERS // (4 * WARP * round_up(registers, 8)) * 4 * WARP // threads
+    return REGISTERS // (4 * WARP * round_up(registers, 8)) * 4 * WARP // threads
 
 
 class Norms:
@@ -110,7 +108,7 @@ class Norms:
     def _second_pass(self) -> Blocks:
         rows = self.rows
         if self.sums_columns and rows.rows >= summing.SUMMING_TURNS:
-            tiles = tiling.narrow(rows.columns(), summing.SUMMING_LANES, rows.rows, rows.target)
+            tiles = summing.narrow_tiles(rows.columns(), rows.rows, rows.target)
         else:
             tiles = tiling.independent(rows.columns())._replace(row_lanes=WARP)
         return self._plain(tiles)._replace(two_passes=True)
@@ -152,7 +150,7 @@ class Norms:
             return None
 
         down = tiling.rows_down(across, threads if self.sums_columns else tiling.SMALL_BLOCK_THREADS)
-        while down > 1 and down * across * columns.per_thread * ITEMSIZE[rows.math] > _SHARED_BYTES:
+        while down > 1 and down * across * columns.per_thread * ITEMSIZE[rows.math] > USUAL_SHARED_BYTES:
             down //= 2  # the rows' sums of columns meet in shared memory
         tiles = self.side_by_side(Tiling(columns, across, down, down, WARP))
         per_processor = max(_blocks_that_fit(tiles.threads, held + self.spare), 1)

@@ -8,21 +8,18 @@ from ..._core.functions import function_of
 from ..._core.plan import Launch, Plan, Target
 from ..._cuda import fields
 from ..._cuda.fields import ABSENT, Field
+from ..._cuda.tiling import as_rows
 from ..._cuda.workspace import Sum, Workspace
-from ..dense_rows import DenseRows, as_row
+from ..dense_rows import DenseRows
 from .blocks import Blocks, Norms
 from .formula import LIKE_X, Norm, is_grouped
-
-
-def by_group(weight: View | None) -> View | None:
-    return weight.with_columns() if weight and len(weight.shape) == 2 else as_row(weight)
 
 
 def _dweight_of_band(rows: DenseRows, dweight: View | None, blocks: Blocks) -> View | None:
     """A row for each group of each band. A single band's sums are the result."""
     bands = blocks.partial_rows(rows.rows)
     if dweight is None or bands == 1:
-        return by_group(dweight)
+        return as_rows(dweight)
     partials = rows.workspace.partials_for(dweight, bands, rows.math)
     assert partials is not None
     return partials.reshaped((bands * rows.groups, rows.width), (rows.width * partials.itemsize, partials.itemsize))
@@ -87,7 +84,7 @@ def row_sums(formula: Norm, norms: Norms, blocks: Blocks) -> tuple[list[Launch],
 
 def norm(formula: Norm, views: Views, target: Target) -> Plan:
     rows = DenseRows(views, LIKE_X, target, is_grouped(views))
-    norms = Norms(rows, by_group(views.get("weight")), "dy" in views, "dweight" in views)
+    norms = Norms(rows, as_rows(views.get("weight")), "dy" in views, "dweight" in views)
     blocks = norms.blocks()
     launches, members = row_sums(formula, norms, blocks)
     # Going forward, x f(gate) takes no more registers than x and the gate did.

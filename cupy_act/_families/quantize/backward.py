@@ -11,7 +11,6 @@ from .parts import PART_SIZE
 from .stores import Stores
 
 RESIDENT = 1280  # threads on a multiprocessor, where each takes one row
-BLOCK_THREADS = tiling.BLOCK_THREADS
 
 
 def plan(formula: Formula, stores: Stores) -> Plan:
@@ -63,7 +62,8 @@ def _by_rows(operands: Operands, stores: Stores, is_first_pass: bool) -> Launch:
         tiles, resident = plain.summing_tiling(operands, columns, sums)
     else:
         holds_rows = store.format.block == "row" and not store.needs_first_pass
-        tiles, resident = tiling.reducing_rows(columns, tiling.MAX_THREADS if holds_rows else BLOCK_THREADS), RESIDENT
+        most_across = tiling.MAX_THREADS if holds_rows else tiling.BLOCK_THREADS
+        tiles, resident = tiling.reducing_rows(columns, most_across), RESIDENT
     bands = operands.bands(tiles)
     results = plain.results_of_backward(operands, tiles, bands, stores.kept)
     return operands.launch(

@@ -5,6 +5,7 @@ from ..._cuda import fields
 from ..._cuda.fields import ABSENT, Field
 from ..._cuda.tiling import Columns
 from ..activation.operands import Operands
+from .format import SIDE
 from .stores import NO_STORE, Stores
 
 PART_SIZE = 8  # the adjacent columns of a thread
@@ -33,7 +34,7 @@ def members(operands: Operands, stores: Stores, is_first_pass: bool, row_lanes: 
     found = dict.fromkeys(("store", "up_store", "transposed", "up_transposed"), NO_STORE)
     for store in stores.all:
         name = "up_" * (store.copy.result == "dup") + ("transposed" if store.copy.is_transposed else "store")
-        size, lanes = (COLUMN_SIZE, 128 // COLUMN_SIZE) if store.copy.is_transposed else (PART_SIZE, row_lanes)
+        size, lanes = (COLUMN_SIZE, SIDE // COLUMN_SIZE) if store.copy.is_transposed else (PART_SIZE, row_lanes)
         found[name] = store.field(is_first_pass, size, size, lanes)
     run = packed_run(operands) if has_whole_runs(operands, stores) else 0
     return found | {"run": fields.divisor(run) if run else ABSENT, "stored_width": fields.integer(stores.all[0].width)}

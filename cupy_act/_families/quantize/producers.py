@@ -1,6 +1,6 @@
 """The CUDA plans that quantise what a norm or `permute` gives."""
 
-from ..._core.arrays import ceil_div, next_power_of_two
+from ..._core.arrays import VECTOR_BYTES, ceil_div, next_power_of_two
 from ..._core.plan import Launch, Plan
 from ..._cuda import tiling
 from ..._cuda.tiling import MAX_THREADS, Tiling
@@ -33,7 +33,7 @@ def _tiles(store: Store, chunk: int, needs_whole_rows: bool) -> Tiling:
 def norm(formula: Norm, stores: Stores) -> Plan:
     views, (store,) = stores.plain_views, stores.all
     rows = DenseRows(views, LIKE_X, stores.target, is_grouped(views), workspace=stores.workspace, as_given=True)
-    norms = Norms(rows, norm_plan.by_group(views.get("weight")), False, False)
+    norms = Norms(rows, tiling.as_rows(views.get("weight")), False, False)
     tiles = _tiles(store, rows.columns().chunk, True)
     blocks = Blocks(norms.side_by_side(tiles), NORM_RESIDENT, two_passes=tiles.tiles > 1)
     summing, members = norm_plan.row_sums(formula, norms, blocks)
@@ -48,7 +48,7 @@ def norm(formula: Norm, stores: Stores) -> Plan:
 def permute(stores: Stores) -> Plan:
     views, (store,) = stores.plain_views, stores.all
     x = views["x"].with_columns()
-    tiles = _tiles(store, tiling.common_chunk([x], 16 // max(x.itemsize, 2)), False)
+    tiles = _tiles(store, tiling.common_chunk([x], VECTOR_BYTES // max(x.itemsize, 2)), False)
 
     def of_pass(is_first: bool) -> list[Launch]:
         field = store.field(is_first, tiles.columns.chunk, tiles.columns.per_thread, tiles.row_lanes)

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from ..._core.arrays import VECTOR_BYTES, Views, ceil_div, round_up
 from ..._core.dtypes import ITEMSIZE, math_dtype
-from ..._core.plan import Launch, Plan, Target
+from ..._core.plan import USUAL_SHARED_BYTES, Launch, Plan, Target
 from ..._cuda import fields, tiling
 from ..._cuda.fields import C_TYPES, Field
 from ..._cuda.tiling import WARP, Columns, Tiling
 from ..._cuda.workspace import Workspace
 
-_SHARED_COUNTS = 12288  # 48 KB
+_SHARED_COUNTS = USUAL_SHARED_BYTES // 4  # the int32 counts that fit a block's shared memory
 _TURNS_OF_ONE_BLOCK = 4  # up to this many choices a thread, one block is quicker than two launches
 MOST_SORTING_BLOCKS = 128  # each reads the counts of all the others
 _CHOICES_IN_FLIGHT = 8
