@@ -31,10 +31,12 @@ C_TYPES = {
     "uint32": "u32",
     "uint64": "u64",
 }
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # from here on, a number rounds to infinity
 
 
 class Field(NamedTuple):
+    """A member of the parameter struct: its C++ type, and its bytes, with a name wherever an address will go."""
+
     type: str
     parts: Parts
 
@@ -74,6 +76,7 @@ def functor(function: Function, parameters: Sequence[float], math: str) -> Field
 
 
 def divisor(value: int) -> Field:
+    """A Divisor of common/rows.cuh, with the multiplier and the shift that stand for a division by `value`."""
     value = max(value, 1)
     shift = (value - 1).bit_length()
     magic = ((1 << 32) * ((1 << shift) - value) // value + 1) & 0xFFFFFFFF
@@ -105,7 +108,7 @@ def widest_access(view: View, most: int) -> int:
 
 
 def matrix(view: View | None, chunk: int = 1) -> Field:
-    """Rows of columns, for a thread that moves runs of `chunk` columns."""
+    """A Matrix of common/matrix.cuh, for a thread that moves up to `chunk` adjacent columns at once."""
     if view is None:
         return ABSENT
     is_strided = view.strides[-1] != view.itemsize
@@ -136,7 +139,7 @@ def specialise(
     functions: Sequence[Function] = (),
 ) -> tuple[Kernel, Parts]:
     """The kernel `name` for these parameters, and their bytes. Each field also gets a flag `has_<field>`."""
-    # A launch waits for each 64-byte line of parameters that it reads, so those that it never reads go last.
+    # Each 64-byte line of parameters that a kernel reads costs it a wait, so the fields that it never reads go last.
     fields = dict(sorted(fields.items(), key=lambda item: _is_unread(item[1])))
     flags = {f"has_{key}": field is not ABSENT for key, field in fields.items()}
     lines = [f"using {key} = {value};" for key, value in types.items()]

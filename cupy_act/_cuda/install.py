@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _CACHE = "cupy_act: CuPy cannot write its kernel cache ({}); set CUPY_CACHE_DIR to a writable folder"
-# The first NVRTC for each card that CUDA 12 has and NVRTC 12.0 cannot serve. Any other such card needs CUDA 13.
+# The oldest NVRTC for each architecture that needs one after 12.0. Those that need CUDA 13 are not listed.
 _FIRST_NVRTC = {89: (12, 1), 100: (12, 8), 101: (12, 8), 103: (12, 9), 120: (12, 8), 121: (12, 8)}
 
 

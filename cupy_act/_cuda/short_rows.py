@@ -1,4 +1,4 @@
-"""The host's half of common/short_rows.cuh."""
+"""Dense, short rows of an odd width, which move through shared memory: the host's half of common/short_rows.cuh."""
 
 import struct
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from .fields import C_TYPES, Field
 from .tiling import BLOCK_THREADS, ROW_SUM_BYTES, Columns, Tiling
 
 MOST_COLUMNS = 40  # longer rows coalesce well enough as they are
-TURNS, SUMMING_TURNS = 2, 1  # rows of a window for each thread, and where it also holds the sums of its columns
+TURNS = 2  # a thread's rows in each window
+SUMMING_TURNS = 1  # the same, for a thread that also holds the sums of its columns
 
 
 def are_short(columns: Columns, views: Sequence[View]) -> bool:
@@ -44,7 +45,7 @@ class Windows:
         return view.name in self._places
 
     def matrix(self, view: View | None) -> Field:
-        """Like `fields.matrix`."""
+        """Like `fields.matrix`, but an array that has a window becomes a ShortRows."""
         tiles = self._tiles
         if view is None or view not in self:
             return fields.matrix(view, tiles.columns.chunk)

@@ -8,11 +8,11 @@ from . import fields
 from .fields import C_TYPES, Field
 from .tiling import BLOCK_THREADS, ROW_SUM_BYTES, WARP, Columns, Tiling, merge_outer_axes
 
-WINDOW_ROWS = 64  # 128 adjacent bytes of 16-bit values, either way
+WINDOW_ROWS = 64  # so a window of 16-bit values has 128 adjacent bytes along each axis
 WINDOW_COLUMNS = 64
-STACKED_WINDOWS = 8  # below one another, whose blocks start together
-_WINDOW_BYTES = USUAL_SHARED_BYTES - ROW_SUM_BYTES  # for all arrays' windows: what a block gets without asking
-_MOST_VALUES, _MOST_TURNS = 32, 8  # of a window, for one thread
+STACKED_WINDOWS = 8  # consecutive blocks take this many windows below one another
+_WINDOW_BYTES = USUAL_SHARED_BYTES - ROW_SUM_BYTES  # for the windows of all arrays together
+_MOST_VALUES, _MOST_TURNS = 32, 8  # that one thread takes of a window
 
 
 def adjacent_axis(view: View) -> int | None:
@@ -24,7 +24,7 @@ def adjacent_axis(view: View) -> int | None:
 
 
 def permuted(views: Mapping[str, View], order: Sequence[int]) -> dict[str, View]:
-    """With their first axes in that order."""
+    """The views, with their first axes in that order."""
 
     def moved(sizes: Shape) -> Shape:
         return tuple(sizes[axis] for axis in order) + sizes[len(order) :]
@@ -33,7 +33,7 @@ def permuted(views: Mapping[str, View], order: Sequence[int]) -> dict[str, View]
 
 
 def sorted_elements(views: Mapping[str, View], lead: str) -> dict[str, View]:
-    """For arrays of one shape whose axes mean nothing: the columns become the axis along which `lead` is dense."""
+    """For an elementwise call: all axes in `lead`'s memory order, so that its adjacent axis becomes the columns."""
     views = permuted(views, memory_order(views[lead].shape, views[lead].strides))
     if any(adjacent_axis(view.with_columns()) is not None for view in views.values()):
         _, views = merge_outer_axes(views[lead].shape, views)  # the longest rows fill the windows best
@@ -41,7 +41,10 @@ def sorted_elements(views: Mapping[str, View], lead: str) -> dict[str, View]:
 
 
 def sorted_rows(views: Mapping[str, View], lead: str, wide: Sequence[str]) -> tuple[Shape, dict[str, View]]:
-    """The outer axes in `lead`'s order and merged. If one of `wide` is transposed, its adjacent axis comes last."""
+    """The outer axes, sorted into `lead`'s memory order and merged, and the views with those axes.
+
+    If an array in `wide` is transposed, its adjacent axis comes last, so that a window's rows are adjacent in it.
+    """
     views = permuted(views, memory_order(views[lead].shape[:-1], views[lead].strides[:-1]))
     outer, views = merge_outer_axes(views[lead].shape[:-1], views)
     last = next((axis for name in wide if (axis := adjacent_axis(views[name])) is not None), len(outer) - 1)
@@ -50,16 +53,16 @@ def sorted_rows(views: Mapping[str, View], lead: str, wide: Sequence[str]) -> tu
 
 
 def window_columns(width: int, chunk: int) -> Columns:
-    """One access for each thread, but two of single elements."""
+    """Each thread takes one chunk of a row, or two where chunks are single elements."""
     if chunk == 1 and width > WARP:
         return Columns(width, 1, 2, WARP, ceil_div(width, 2 * WARP) * WARP)
     return Columns.spread(width, chunk, 0)
 
 
 def windowed(columns: Columns, views: Sequence[View], least_across: int, *, is_alone: bool) -> Tiling:
-    """Each band is one window of `views`. It is wider where the runs of adjacent rows are short.
+    """Tiles in which each band is one window of `views`. Where few rows are adjacent, the window is wider instead.
 
-    It is twice as large for an input that `is_alone`, so that as many bytes are in flight as with two.
+    An input that `is_alone` gets twice the area, so that as many bytes are in flight as with two inputs.
     """
     height = min(WINDOW_ROWS, next_power_of_two(views[0].shape[-2]))
     area = WINDOW_ROWS * WINDOW_COLUMNS * (1 + is_alone)
@@ -75,15 +78,18 @@ def windowed(columns: Columns, views: Sequence[View], least_across: int, *, is_a
 
 
 def stacked(tiles: Tiling, rows: int) -> Tiling:
-    """A window meets few adjacent bytes of a transposed array. Memory is faster if the next ones are wanted at once."""
+    """Has consecutive blocks take windows below one another.
+
+    One window reads few adjacent bytes of a transposed array, and memory is faster if the next ones are read with them.
+    """
     bands, stack = tiles.bands(rows), STACKED_WINDOWS if tiles.tiles > 1 else 1
-    while round_up(bands, stack) * 8 > bands * 9:  # the last stack's spare blocks must be few
+    while round_up(bands, stack) * 8 > bands * 9:  # filling up the last stack may add an eighth at most
         stack //= 2
     return tiles._replace(stack=stack)
 
 
 def _skew(view: View, tiles: Tiling) -> int:
-    """The threads along a row then spread over the 128 bytes of shared memory's banks."""
+    """The spare bytes after each chunk in shared memory, which spread a row's threads over the banks."""
     return min(16 if tiles.across <= 8 else 8, tiles.window * view.itemsize)
 
 
@@ -96,7 +102,7 @@ class Windows:
     """The places of one launch's transposed arrays in shared memory. One that finds no room is accessed in place."""
 
     def __init__(self, views: Sequence[View], tiles: Tiling, band_starts: int) -> None:
-        """Every band starts at a multiple of its height plus one of `band_starts`."""
+        """An access must not cross a band's first row, so its length must divide `band_starts`, unless that is 0."""
         self._tiles, self._band_starts, self._places, used = tiles, band_starts, {}, 0
         for view in views if tiles.window else ():
             if used + _bytes(view, tiles) <= _WINDOW_BYTES:
@@ -113,7 +119,7 @@ class Windows:
         return fields.widest_access(view._replace(strides=(*others, along, down)), lengths & -lengths)
 
     def matrix(self, view: View | None) -> Field:
-        """Like `fields.matrix`."""
+        """Like `fields.matrix`, but an array that has a window becomes a Transposed."""
         tiles, columns = self._tiles, self._tiles.columns
         values = fields.matrix(view, columns.chunk)
         if view is None or view not in self._places:

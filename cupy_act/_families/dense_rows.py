@@ -1,4 +1,4 @@
-"""The operands of a plan whose rows are all live: arrays shaped like x, and vectors along its last axis."""
+"""What the plans of the norms and the decay gate share: arrays shaped like x, without experts or padding rows."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -14,11 +14,13 @@ from .._cuda.workspace import Workspace
 
 # Where memory runs down the columns, a warp covers several rows, so that its loads share sectors.
 TRANSPOSED_LANES = 2  # threads along a row
-BACKWARD_TRANSPOSED_LANES = 4  # where threads share nothing along a row, and more of the arrays are not transposed
-ODD_TRANSPOSED_LANES = 8  # where results are stored element by element, so that a store still fills much of a sector
-TRANSPOSED_VECTORS = 2  # of columns for each such thread, going forward
-_MOST_LANES_WITH_VECTORS = 4
-_MOST_ROWS_BETWEEN = 16
+BACKWARD_TRANSPOSED_LANES = 4  # the same in an elementwise backward pass, which has more arrays that are not transposed
+ODD_TRANSPOSED_LANES = 8  # the same where results are stored as single elements, so that a store fills much of a sector
+TRANSPOSED_VECTORS = 2  # 16-byte vectors of columns for each thread, in an elementwise forward pass
+_MOST_LANES_WITH_VECTORS = 4  # with more threads along a row, their chunks are single columns
+
+# Short rows of a result share sectors. So they keep their order, if rows that are adjacent in x stay this close.
+_SHORT_ROW_BYTES, _MOST_ROWS_BETWEEN = 128, 16
 
 
 def _runs_down(view: View, outer_rank: int) -> bool:
@@ -28,7 +30,7 @@ def _runs_down(view: View, outer_rank: int) -> bool:
 
 
 class DenseRows:
-    """If `is_grouped`, x's last axis but one numbers groups, and `rows` counts the rows of one group."""
+    """One call's arrays. If `is_grouped`, x is [..., groups, width], and `rows` counts the rows of one group."""
 
     def __init__(
         self,
@@ -55,27 +57,27 @@ class DenseRows:
         order = tuple(range(len(outer)))
         if self.is_transposed:
             stored = memory_order(outer, transposed[0].strides[: len(outer)])
-            # Short rows of a result share their sectors, so they keep their order if a block still meets runs of x.
-            is_short = self.width * x.itemsize < 128 and math.prod(outer[stored[-1] + 1 :]) <= _MOST_ROWS_BETWEEN
-            order = order if is_short else stored
+            is_short = self.width * x.itemsize < _SHORT_ROW_BYTES
+            if not (is_short and math.prod(outer[stored[-1] + 1 :]) <= _MOST_ROWS_BETWEEN):
+                order = stored
         self._stretches = order[:1] == (0,)
         by_row = transposing.permuted(by_row, order)
         self._outer, self._views = tiling.merge_outer_axes(tuple(outer[axis] for axis in order), by_row)
         self.reads = [self._views[name] for name in ("x", "gate", "dy") if name in self._views]
-        self.vector = VECTOR_BYTES // x.itemsize  # in columns
+        self.vector = VECTOR_BYTES // x.itemsize  # the columns in 16 bytes
 
     def columns(self, vectors: int = 1) -> Columns:
         return Columns.spread(self.width, tiling.common_chunk(self._views.values(), self.vector), self.vector * vectors)
 
     def transposed_tiles(self, vectors: int, lanes: int, chunk: int = 0) -> Tiling:
-        """Many rows of `lanes` threads, each with up to `vectors` vectors of columns."""
+        """Tiles for transposed arrays: `lanes` threads across, each with up to `vectors` 16-byte vectors of columns."""
         chunk, down, strip = chunk or self.columns().chunk, tiling.BLOCK_THREADS // lanes, min(lanes, tiling.WARP)
         chunks = max(min(self.vector * vectors // chunk, ceil_div(self.width, lanes * chunk)), 1)
         threads = round_up(max(ceil_div(self.width, chunk * chunks), 1), lanes)
         return Tiling(Columns(self.width, chunk, chunks, strip, threads), lanes, down, down, strip)
 
     def filled_transposed_tiles(self, vectors: int, lanes: int) -> Tiling:
-        """Wider where the rows are too few to fill a block. Lanes then take single columns, which lie close."""
+        """Like `transposed_tiles`, but with more threads across if the rows are too few to fill a block."""
         lanes = max(lanes, tiling.BLOCK_THREADS // tiling.rows_down(1, self.rough_rows))
         return self.transposed_tiles(vectors, lanes, chunk=int(lanes > _MOST_LANES_WITH_VECTORS))
 
@@ -87,7 +89,7 @@ class DenseRows:
         return self.filled_transposed_tiles(vectors, ODD_TRANSPOSED_LANES if is_odd else lanes)
 
     def prefetching(self, tiles: Tiling) -> Tiling:
-        """For a thread with one row, if its loads are short."""
+        """Adds a prefetch if a thread's loads are short."""
         return self.prefetching_always(tiles) if tiling.has_short_loads(tiles, self.reads) else tiles
 
     def prefetching_always(self, tiles: Tiling) -> Tiling:

@@ -12,7 +12,7 @@ from .._core.results import PARAMETER
 
 
 class Differentiable(Family):
-    """What a formula states once, for both directions."""
+    """The checks and axes that a forward call and its backward share."""
 
     @abstractmethod
     def y_spec(self, inputs: Specs) -> Spec:

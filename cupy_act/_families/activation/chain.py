@@ -1,4 +1,4 @@
-"""One element of an activation, from its bias and clamps to every gradient's term: kernels/formula.cuh as a graph."""
+"""The portable form of kernels/formula.cuh: an expression graph for one element of y and of each gradient."""
 
 from ..._core.expressions.evaluate import Terms, apply
 from ..._core.expressions.graph import UP, Graph, X
@@ -8,7 +8,7 @@ from .formula import Formula
 
 
 def chain(formula: Formula, given: tuple[str, ...], wanted: tuple[str, ...]) -> Terms:
-    """`given` and `wanted` name arrays. The halves of a packed one go by the names that separate ones have."""
+    """`given` and `wanted` name inputs and results. The halves of a packed x are called x and up here."""
     g, function = Graph(), function_of(formula.function)
     limit, clamp_at = formula.limit, formula.clamp_at if formula.limit else None
 
@@ -29,7 +29,7 @@ def chain(formula: Formula, given: tuple[str, ...], wanted: tuple[str, ...]) -> 
         return (g("maximum", below, -limit), g("gt", g("abs", a), limit)) if is_up else (below, g("gt", a, limit))
 
     def operand(name: str, bias_name: str, is_up: bool) -> tuple[int, int | None]:
-        """After its bias and its clamp; and where that acts."""
+        """The gate or the up after its bias and its clamp, and the condition that the clamp acted."""
         a, bias, is_clamped = g.add("parameter", name), read(bias_name), None
         if clamp_at == "before_bias":
             a, is_clamped = clamped(a, is_up)

@@ -56,7 +56,7 @@ class ActivationBackward(Formula, Backward):
         return dtype == SAVED_DTYPE or (dtype == "uint8" and self.save_input is not None)
 
     def outputs(self, inputs: Specs) -> dict[str, Spec]:
-        """An x that was saved as FP8 has the gradient, and the y, of the x that it stands for."""
+        """For an x that was saved as FP8, dx and y have the dtype of the original x."""
         self.require_dtype("x", x := inputs["x"], *FLOATS, SAVED_DTYPE, *(("uint8",) if self.save_input else ()))
         if x.dtype in FLOATS:
             return super().outputs(inputs)
@@ -74,5 +74,5 @@ class ActivationBackward(Formula, Backward):
         portable.activation(self, work)
 
     def for_dtypes(self, views: Views) -> "ActivationBackward":
-        """FP8 codes of unknown origin stand for values of dy's dtype, in the arithmetic too."""
+        """If x is FP8 and its original dtype is unknown, that is taken to be dy's."""
         return self.replace(x_dtype=self.x_dtype or views["dy"].dtype) if self._is_code(views["x"].dtype) else self

@@ -33,7 +33,7 @@ class Formula(Family):
     out_dtype: str | None = None
     scale: float | None = None  # a row_scale that is a plain number
     save_input: str | None = None
-    x_dtype: str | None = None  # what an x that was saved as FP8 used to be
+    x_dtype: str | None = None  # the original dtype of an x that was saved as FP8
 
     @property
     def parameter_inputs(self) -> tuple[str, ...]:
@@ -98,7 +98,7 @@ class Formula(Family):
             self.require_shape("row_counts", inputs["row_counts"], x.shape[:-2], x.shape[:-2] or (1,))
 
     def _experts(self, x: Spec, inputs: Specs) -> Shape:
-        """The number of experts, or nothing if the rows belong to none."""
+        """(experts,), or () if the rows belong to no expert."""
         return inputs["group_sizes"].shape if "group_sizes" in inputs else x.shape[:1] if len(x.shape) == 3 else ()
 
     def _check_biases(self, x: Spec, inputs: Specs) -> None:

@@ -18,12 +18,22 @@ _LIKE_Y = ("y", "dy", "data")
 _RESULTS = frozenset({"y", "dx", "dup", "saved_x", "saved_up", "data", "scale"})
 _PER_ROW = ("row_scale", "row_mask", "drow_scale")
 _BIASES = ("bias", "up_bias", "dbias", "dup_bias")
-_MOST_HELD = 64  # values of parameters and of their sums that a thread keeps, where it has a choice
-WINDOW_RESIDENT = 1536  # threads on a multiprocessor, in a forward pass through windows
+_MOST_HELD = 64  # a thread takes fewer columns rather than keep more values of parameters and of their sums
+_SHORT_ROWS_FROM = 4  # times `Target.busy_blocks`: smaller calls gain nothing from windows of short rows
+
+# Threads on a multiprocessor, in a kernel with windows. Those of a transposed array go by the registers of its loads.
+SHORT_ROWS_RESIDENT, SHORT_ROWS_BACKWARD_RESIDENT = 1280, 1024
+LIGHT_WINDOW_REGISTERS, LIGHT_WINDOW_RESIDENT = 16, 1536  # up to this many registers, and only going forward
+WINDOW_REGISTERS, WINDOW_RESIDENT = 32, 1024
+HEAVY_WINDOW_RESIDENT = 768
 
 
 class Operands:
-    """Every array with rows is reduced to the same few outer axes, and every bias to [experts, W]."""
+    """One call's arrays, arranged for a kernel, and the workspace and the launches that must come before it.
+
+    `given` has the arrays as they came. `views` has those with rows, all reduced to the same few outer axes, and
+    `biases` has each bias as [experts, W].
+    """
 
     def __init__(
         self,
@@ -36,7 +46,7 @@ class Operands:
         may_flatten: bool = True,
         as_given: bool = False,
     ) -> None:
-        """`as_given` has the kernel visit every row under its own number, and access each array where it lies."""
+        """With `as_given`, rows keep their numbers, every row is visited, and no array goes through shared memory."""
         self.formula, self.target, self.workspace = formula, target, workspace or Workspace()
         self.preparation: list[Launch] = []
         self._offsets: View | None = None
@@ -64,7 +74,7 @@ class Operands:
         self.transposed = [] if as_given else self._transposed(kept)
         self.short_rows = [] if as_given else self._short_rows()
         self.has_windows = bool(self.transposed or self.short_rows)
-        # Whether the kernel need not visit padding rows. Windows always do.
+        # The kernel can skip the padding rows if all results keep theirs, unless it has windows, which cover all rows.
         writes_no_padding = bool(kept) and not as_given and kept >= views.keys() & _RESULTS
         self.skips_padding = bool(self.counts and self.rows) and writes_no_padding and not self.transposed
 
@@ -80,13 +90,13 @@ class Operands:
         self.rows, self.rough_rows = math.prod(outer), tiling.rough_rows(tuple(outer))
         self.outer, self.views = tiling.merge_outer_axes(tuple(outer), by_row)
         in_given_order = self.views
-        if not (self.counts or self.is_per_expert or as_given):  # which go by a row's number
+        if not (self.counts or self.is_per_expert or as_given):  # these depend on a row's number
             self.outer, self.views = transposing.sorted_rows(by_row, lead, wide)
         is_unmoved = by_row[lead] == given and self.views == in_given_order
         self.stretches = bool(outer) and is_unmoved and ("group_sizes" in self.given or self.has_plain_bands)
 
     def _transposed(self, kept: frozenset[str]) -> list[View]:
-        """The arrays that go through shared memory. A window is stored whole, so one with rows to keep does not."""
+        """The transposed arrays, which go through windows. A window is stored whole, so none is used for kept rows."""
         found: list[View] = []
         for name, view in self.views.items():
             can_pass = name in (*_LIKE_X, "y", "dy") and not (name in kept and self.has_padding)
@@ -96,15 +106,17 @@ class Operands:
         return found
 
     def _short_rows(self) -> list[View]:
-        """The arrays that go through shared memory for that reason: all or none. A small call gains nothing by it."""
+        """The arrays that go through windows because their rows are short: all that have columns, or none."""
         if self.has_padding or self.is_per_expert or self.formula.interleave or "data" in self.views:
             return []
         wide, columns = [view for name, view in self.views.items() if name in _LIKE_X + _LIKE_Y], self.columns()
-        is_large = self.rough_rows * columns.threads >= 4 * tiling.BLOCK_THREADS * self.target.busy_blocks
+        is_large = (
+            self.rough_rows * columns.threads >= _SHORT_ROWS_FROM * tiling.BLOCK_THREADS * self.target.busy_blocks
+        )
         return wide if is_large and not self.held_per_column and short_rows.are_short(columns, wide) else []
 
     def _flatten(self) -> None:
-        """Dense rows that share nothing are one long row, which has no misaligned starts and only one tail."""
+        """Makes dense, unaligned rows of an elementwise call one long row, which has an aligned start and one tail."""
         is_dense = all(v.strides == (self.width * v.itemsize, v.itemsize) for v in self.views.values())
         if is_dense and not self.is_packed and self.width % 8:
             self.width = self.x_width = self.rows * self.width
@@ -132,7 +144,7 @@ class Operands:
         return (first, second) if self.formula.gate_first else (second, first)
 
     def windowed(self, columns: Columns | None = None, *, sums_rows: bool = False, sums_down: bool = False) -> Tiling:
-        """For a call that `has_windows`."""
+        """The tiles of a call that `has_windows`, with sums along each row or down the columns if it has those."""
         if self.short_rows:
             return short_rows.windowed(self.columns(), sums_down)
         columns = columns or transposing.window_columns(self.width, self.columns().chunk)
@@ -148,11 +160,11 @@ class Operands:
         return transposing.Windows(self.transposed, tiles, 1 if is_cut_anywhere else band_starts)
 
     def matrix(self, name: str, tiles: Tiling) -> Field:
-        """An array laid out like y."""
+        """The field for an array that is shaped like y."""
         return self._windows(tiles).matrix(self.views.get(name))
 
     def pair(self, first: View | None, second: View | None, tiles: Tiling) -> Field:
-        """Arrays laid out like x and up."""
+        """The field for a gate and an up that are laid out like x and up. If x is packed, `first` holds both."""
         run, map, chunk = self.formula.interleave, fields.SAME_COLUMN, tiles.columns.chunk
         windows = self._windows(tiles)
         if first is None and second is None:
@@ -173,7 +185,7 @@ class Operands:
         return [self.views[name] for name in ("x", "x" if self.is_packed else "up", "dy") if name in self.views]
 
     def prefetching(self, tiles: Tiling) -> Tiling:
-        """Where a thread's loads are short, or it has just one."""
+        """Adds a prefetch where a thread's loads are short, or it has just one."""
         if self.has_padding or self.formula.interleave or tiles.window:
             return tiles
         reads = self._reads
@@ -185,6 +197,7 @@ class Operands:
 
     @property
     def has_plain_bands(self) -> bool:
+        """Whether bands may begin at any row, since the call has neither counts nor anything per expert."""
         return not self.is_per_expert and self.given.keys().isdisjoint(("group_sizes", "row_counts"))
 
     def over_live_rows(self, tiles: Tiling, resident: int, waves: int = 1) -> Tiling:
@@ -203,7 +216,10 @@ class Operands:
         return groups.slab_mask(self.given["row_counts"], self.slab_rows) if self.crosses_slabs(tiles) else ABSENT
 
     def bands(self, tiles: Tiling) -> Bands:
-        """Unless the bands are plain or interleaved, their height must be a power of two."""
+        """The bands for these tiles. Unless they are plain or interleaved, their height must be a power of two.
+
+        If they read the groups' offsets, it calls `offsets`.
+        """
         if self.has_plain_bands or self.crosses_slabs(tiles):
             return tiling.plain_bands(tiles)
         if self.counts and self.skips_padding and tiles.interleaved:
@@ -219,7 +235,7 @@ class Operands:
         return tiling.even_bands(tiles.height, fields.values(offsets.from_column(offsets.shape[0] - 1)))
 
     def offsets(self, counts: View) -> View:
-        """The first call adds the launch that makes them to the plan."""
+        """Each group's first row. The first call takes workspace for them, and adds their launch to `preparation`."""
         if self._offsets is None:
             launch, self._offsets = groups.offsets_of(counts, self.workspace, self.index_type, slab_rows=self.slab_rows)
             self.preparation.append(launch)
@@ -230,15 +246,17 @@ class Operands:
         return tiling.index_type(self.target, self.rough_rows, self.x_width)
 
     def window_resident_threads(self, tiles: Tiling) -> int:
-        """As many as leave each the registers for its share of the inputs' windows, which it loads all at once."""
+        """The threads to fit on a multiprocessor. Each loads its share of the windows at once, into registers."""
         windows, values = self._windows(tiles), tiles.columns.per_thread * tiles.window // tiles.down
         if isinstance(windows, short_rows.Windows):
-            return 1024 if "dy" in self.views else 1280
+            return SHORT_ROWS_BACKWARD_RESIDENT if "dy" in self.views else SHORT_ROWS_RESIDENT
         accesses = [windows.access(view) for view in self.transposed if view.name in ("x", "up", "dy")]
         direct = len(self._reads) - len(accesses)
         registers = sum(values // min(n, 2) for n in accesses + [tiles.columns.chunk] * direct)
         registers *= max(self.views["x"].itemsize // 2, 1)
-        return WINDOW_RESIDENT if registers <= 16 and "dy" not in self.views else 1024 if registers <= 32 else 768
+        if registers <= LIGHT_WINDOW_REGISTERS and "dy" not in self.views:
+            return LIGHT_WINDOW_RESIDENT
+        return WINDOW_RESIDENT if registers <= WINDOW_REGISTERS else HEAVY_WINDOW_RESIDENT
 
     def launch(
         self,
@@ -250,12 +268,12 @@ class Operands:
         *,
         types: Mapping[str, str] | None = None,
         shared_bytes: int = 0,
-        resident: int = 1024,
+        resident: int = tiling.RESIDENT,
         partials: Mapping[str, View] = {},
     ) -> Launch:
         """The kernel `name`, with what the formula needs and its own `members` and `constants`.
 
-        `resident` is for a call without parameter arrays. `partials` take the parts of those arrays' gradients.
+        `resident` is for a call without parameter arrays. `partials` take the partial sums of those arrays' gradients.
         """
         formula, views, math, chunk = self.formula, self.views, self.math, tiles.columns.chunk
         functors = Functors(self.parameters, partials, math, chunk)
@@ -301,7 +319,7 @@ class Operands:
         )
 
     def leaving_room_for_parameters(self, resident: int, columns: Columns) -> int:
-        """Fewer resident threads, so that each has a register more for every value that it holds for them."""
+        """Lowers `resident`, so that each thread has one more register for each parameter or sum that it holds."""
         held = sum(p.values_held * (columns.per_thread if p.has_columns else 1) for p in self.parameters.values())
         return tiling.REGISTERS * resident // (tiling.REGISTERS + held * resident)
 
@@ -310,6 +328,7 @@ class Operands:
 
 
 def _per_row(view: View, outer: Shape) -> View:
+    """An array with a value for each row, or one for all, in the shape of the outer axes."""
     if view.shape[: len(outer)] == outer:
         return view.reshaped(outer, view.strides[: len(outer)])
     return view.reshaped(outer, dense_strides(outer, view.strides[0] if view.shape else 0))

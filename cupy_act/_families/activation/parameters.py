@@ -15,10 +15,10 @@ _UP_CAP = PARAMETER + "up_cap"
 
 
 class Parameter(NamedTuple):
-    """One that is an array."""
+    """A parameter that was given as an array."""
 
     values: View  # [experts, H or 1]; a stride of 0 shares one row between the experts
-    gradient: View | None  # likewise, if it is wanted
+    gradient: View | None  # of the same shape, if it is wanted
     is_per_expert: bool
 
     @property
@@ -27,7 +27,7 @@ class Parameter(NamedTuple):
 
     @property
     def values_held(self) -> int:
-        """By a thread, for each of its columns if it has them: the value, and the sum for its gradient."""
+        """How many values a thread keeps for it, per column if it has columns: its own, and its gradient's sum."""
         return 1 + (self.gradient is not None)
 
 
@@ -41,7 +41,7 @@ class Functors(NamedTuple):
     """Makes the members `function` and `up_function` of one launch."""
 
     arrays: Mapping[str, Parameter]
-    partials: Mapping[str, View]  # where the parts of each wanted gradient go
+    partials: Mapping[str, View]  # where the partial sums of each wanted gradient go
     math: str
     chunk: int
 

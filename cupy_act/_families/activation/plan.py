@@ -13,23 +13,34 @@ from .formula import Formula
 from .operands import Operands
 from .parameters import Parameter
 
-# Threads on a multiprocessor:
-LIVE_RESIDENT = 1280  # in a forward pass over the live rows
-SHORT_ROWS_SUMMING_RESIDENT = 512  # in a backward pass that sums short rows down their columns
+# Threads to fit on a multiprocessor. Scattered columns, a bias and a loop over rows each take more registers.
+FORWARD_RESIDENT, SCATTERED_RESIDENT, BACKWARD_RESIDENT = 1536, 1024, 1280
+LIVE_RESIDENT, LIVE_BIAS_RESIDENT, LIVE_SCATTERED_RESIDENT = 1280, 1024, 768  # going forward over the live rows alone
+LOOPING_UNARY_RESIDENT, LOOPING_GATED_RESIDENT = 1024, 768  # going backward, with a loop or with sums
+FEWER_IF_HEAVY = 256  # than those two, with scattered columns or a bias's sums
+SHORT_ROWS_SUMMING_RESIDENT = 512  # going backward, where short rows are summed down their columns
 
-# Waves of blocks that share the live rows. More even out slow multiprocessors, but each costs an empty call 0.5 us.
+# How many times the grid over the live rows fills the card. More waves even out slow multiprocessors, but each adds
+# 0.5 us to a call without live rows.
 LIVE_FORWARD_WAVES, LIVE_BACKWARD_WAVES = 16, 32
+
+TURNS = 4  # rows for each thread, where a block with one turn would cost more than its work
+
+# Limits on the threads of a forward pass:
+TINY_CALL = 16  # for each of `Target.busy_blocks`. Below that, a thread takes a single access
+BRIEF_CALL = 4096  # for each multiprocessor. Below that, blocks are small
+LONG_SCATTERED_ROW = 4 * tiling.WARP  # along a row. From there on, a thread takes twice the columns
 
 
 class Sums(NamedTuple):
     """What a backward call adds up."""
 
-    each_row: bool  # for dscale
-    all_rows: bool  # for the dscale of a scale that they share
+    each_row: bool  # dscale, where each row has a scale
+    all_rows: bool  # dscale, where all rows share one
     biases: bool
-    parameters: list[Parameter]
-    per_expert: bool  # whether any sum down the rows is
-    shared: bool  # and whether any is not
+    parameters: list[Parameter]  # those whose gradient is wanted
+    per_expert: bool  # whether some sum down the columns is taken for each expert
+    shared: bool  # whether some is taken over all rows
 
     @classmethod
     def of(cls, operands: Operands) -> "Sums":
@@ -43,6 +54,7 @@ class Sums(NamedTuple):
 
     @property
     def down(self) -> bool:
+        """Whether anything is summed across rows."""
         return self.per_expert or self.shared
 
 
@@ -66,27 +78,27 @@ def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target
 
 
 def live_resident_threads(operands: Operands, columns: Columns) -> int:
-    """For a forward pass over the live rows, where a thread holds two rows at a time."""
-    is_light = not (columns.is_scattered or operands.biases)
-    return LIVE_RESIDENT if is_light else 768 if columns.is_scattered else 1024
+    """The threads to fit on a multiprocessor, going forward over the live rows. Each holds two rows at a time."""
+    return LIVE_SCATTERED_RESIDENT if columns.is_scattered else LIVE_BIAS_RESIDENT if operands.biases else LIVE_RESIDENT
 
 
 def _forward_tiling(operands: Operands, turns: int) -> tuple[Tiling, int]:
     """The tiles, and how many threads a multiprocessor should hold."""
-    columns, resident, rows, target = operands.columns(), 1536, operands.rough_rows, operands.target
-    if rows * columns.threads < 16 * target.busy_blocks:
+    columns, resident, rows, target = operands.columns(), FORWARD_RESIDENT, operands.rough_rows, operands.target
+    if rows * columns.threads < TINY_CALL * target.busy_blocks:
         columns = operands.columns(vectors=0)  # so little work that only the time of one thread counts
-    elif columns.is_scattered and columns.threads >= 4 * tiling.WARP:
-        columns, resident = operands.columns(vectors=2), 1024  # single elements need more loads in flight
-    is_small = rows * columns.threads < tiling.SMALL_BLOCK_THREADS * target.busy_blocks  # so spread it widely
-    is_brief = columns.threads >= tiling.BLOCK_THREADS and rows * columns.threads < 4096 * target.processors  # a wave
+    elif columns.is_scattered and columns.threads >= LONG_SCATTERED_ROW:
+        columns, resident = operands.columns(vectors=2), SCATTERED_RESIDENT  # single elements need more loads in flight
+    is_small = rows * columns.threads < tiling.SMALL_BLOCK_THREADS * target.busy_blocks
+    is_brief = columns.threads >= tiling.BLOCK_THREADS and rows * columns.threads < BRIEF_CALL * target.processors
+    # Small blocks spread a small call over more multiprocessors.
     has_small_blocks = turns > 1 or columns.is_scattered or is_small or is_brief
     block_threads = tiling.SMALL_BLOCK_THREADS if has_small_blocks else tiling.BLOCK_THREADS
     return tiling.with_turns(tiling.independent(columns, block_threads), turns, rows, target), resident
 
 
 class Results(NamedTuple):
-    """Where a launch that has kernels/activation_backward.cuh's Backward leaves what it computes."""
+    """What the Backward of kernels/activation_backward.cuh needs in order to store its results."""
 
     members: dict[str, Field]
     constants: dict[str, bool]
@@ -95,7 +107,7 @@ class Results(NamedTuple):
 
 
 def results_of_backward(operands: Operands, tiles: Tiling, bands: Bands, kept: frozenset[str]) -> Results:
-    """Adds their sums to the workspace."""
+    """Also takes workspace for the partial sums, and registers them to be added up."""
     sums, dx = Sums.of(operands), [operands.views.get(name) for name in ("dx", "dup")]
     dbias = [_bias_sums(operands, name, bands) for name in ("dbias", "dup_bias")]
     members = {
@@ -137,16 +149,17 @@ def backward(
 
 
 def _turns(operands: Operands, kept: frozenset[str]) -> int:
-    """Rows per thread: several where blocks are costly: each must look for its expert, or many have no work."""
+    """Rows for each thread: several if each block must search for its expert, or if many blocks may have no work."""
     is_costly = (kept and operands.has_padding) or (operands.is_per_expert and "group_sizes" in operands.given)
-    return 4 if is_costly else 1
+    return TURNS if is_costly else 1
 
 
 def _resident_threads(formula: Formula, columns: Columns, sums: Sums, *, loops: bool) -> int:
-    """As many as leave each thread the registers that it needs."""
+    """The threads to fit on a multiprocessor going backward: as many as leave each the registers that it needs."""
     if not (loops or sums.biases or sums.parameters):
-        return 1024 if columns.is_scattered else 1280
-    return (768 if formula.gated else 1024) - 256 * (columns.is_scattered or sums.biases)
+        return SCATTERED_RESIDENT if columns.is_scattered else BACKWARD_RESIDENT
+    looping = LOOPING_GATED_RESIDENT if formula.gated else LOOPING_UNARY_RESIDENT
+    return looping - FEWER_IF_HEAVY * (columns.is_scattered or sums.biases)
 
 
 def _backward_tiling(operands: Operands, sums: Sums, kept: frozenset[str]) -> tuple[Tiling, int]:
@@ -168,7 +181,7 @@ def _backward_tiling(operands: Operands, sums: Sums, kept: frozenset[str]) -> tu
         tiles = _in_summing_bands(operands, tiles, sums)
     else:
         is_narrow = columns.is_scattered and tiles.row_lanes >= tiles.across
-        turns = 4 if is_narrow and target.prefetch_bytes else _turns(operands, kept)  # a short row is little work
+        turns = TURNS if is_narrow and target.prefetch_bytes else _turns(operands, kept)  # a short row is little work
         tiles = operands.prefetching(tiling.with_turns(tiles, turns, operands.rough_rows, target))
     if operands.short_rows:
         return tiles, SHORT_ROWS_SUMMING_RESIDENT
@@ -176,7 +189,7 @@ def _backward_tiling(operands: Operands, sums: Sums, kept: frozenset[str]) -> tu
 
 
 def summing_tiling(operands: Operands, columns: Columns, sums: Sums) -> tuple[Tiling, int]:
-    """Like `_backward_tiling`, for these columns and a call with sums down the rows that visits all rows in place."""
+    """Like `_backward_tiling`, for given columns, in a call that has sums across rows and no windows."""
     tiles = summing.narrow_tiles(columns, operands.rows, operands.target)
     tiles = _in_summing_bands(operands, tiles, sums)
     return tiles, _resident_threads(operands.formula, columns, sums, loops=tiles.height > tiles.down)
@@ -189,10 +202,10 @@ def band_values(operands: Operands, tiles: Tiling, sums: Sums) -> int:
 
 
 def _in_summing_bands(operands: Operands, tiles: Tiling, sums: Sums) -> Tiling:
-    """For sums down the rows, of which each band leaves its part in the workspace."""
+    """Makes the bands tall, for sums across rows. Each band leaves its partial sums in the workspace."""
     target = operands.target
     if sums.parameters:
-        # The grid should be whole waves. The target counts two blocks for each multiprocessor, but more may fit.
+        # The grid should be whole waves. `summing_blocks` assumes two blocks to a multiprocessor, but more may fit.
         resident = _resident_threads(operands.formula, tiles.columns, sums, loops=True)
         _, blocks = tiles.launch_bounds(operands.leaving_room_for_parameters(resident, tiles.columns))
         target = target._replace(summing_blocks=target.summing_blocks * blocks // 2)
@@ -203,11 +216,11 @@ def _in_summing_bands(operands: Operands, tiles: Tiling, sums: Sums) -> Tiling:
     is_masked = "row_mask" in operands.given or operands.crosses_slabs(tall)
     interleaves = (operands.has_plain_bands or operands.crosses_slabs(tall)) and not tiles.window
     tiles = summing.in_interleaved_bands(tiles, *sizes) if interleaves else tall
-    return tiles._replace(ahead=0) if is_masked else tiles  # masked rows stay unread
+    return tiles._replace(ahead=0) if is_masked else tiles  # a prefetch would read masked rows
 
 
 def _band_sums(operands: Operands, result: View, is_per_expert: bool, bands: Bands, per_band: int = 1) -> View:
-    """Where the bands leave their sums for `result`, [experts, columns]. Each band leaves `parts` rows."""
+    """Where the bands leave their sums for `result`, [experts, columns]. Each leaves `per_band` rows."""
     count = bands.count(operands.rows) * per_band
     segments, terms = (bands.segments, bands.uneven_terms) if is_per_expert else (1, None)
     if count == segments and terms is None:
@@ -235,7 +248,7 @@ def _parameter_sums(operands: Operands, tiles: Tiling, bands: Bands) -> dict[str
 def _scale_sums(
     operands: Operands, tiles: Tiling, bands: Bands, sums_all_rows: bool, is_kept: bool
 ) -> dict[str, Field]:
-    """Where dscale goes: to its array if a block sees whole rows, else in parts to the workspace."""
+    """Where dscale goes: to its array if a block sees whole rows, else as partial sums to the workspace."""
     members = dict.fromkeys(("dscale", "dscale_of_tile", "dscale_of_block", "row_is_live"), ABSENT)
     result, workspace = operands.views.get("drow_scale"), operands.workspace
     if result is None:
@@ -253,7 +266,7 @@ def _scale_sums(
         workspace.sums.append(Sum(partials, result, wanted=is_live))
     else:
         members["dscale"] = fields.values(result)
-    if operands.skips_padding:  # so the kernel may leave the padding rows of these unwritten
+    if operands.skips_padding:  # the kernel never visits the padding rows, so they are zeroed before it
         unwritten = [view for view in (is_live, None if is_kept else result) if view]
         operands.preparation += zeroing(unwritten, operands.target)
     return members

@@ -1,4 +1,4 @@
-"""An activation on the grid [*rows, runs, run]: the one shape in which every layout's gates and ups are views."""
+"""An activation's portable code. Its grid is [*rows, runs, run], on which every layout's gates and ups are views."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ class Layout:
 
     @staticmethod
     def of(formula: Formula, work: Work) -> "Layout":
-        # Elsewhere sizes may be symbolic, and cannot be hashed.
+        # Under the whole-array driver, sizes may be symbolic, and cannot be a cache's key.
         return _known_layout(formula, *work.inputs.items()) if work.xp.in_blocks else Layout(formula, work.inputs)
 
     def grid(self, work: Work) -> Grid:
@@ -42,7 +42,7 @@ class Layout:
         return self._grid._replace(least_rows=1 + groups // _GROUPS_PER_ROW, rows=self._rows(work))
 
     def _frames(self, prefix: str) -> dict[str, Frame]:
-        """Of the inputs, or of the results that have their shapes and this before their names."""
+        """The frames of the inputs, under their names with `prefix` before them: results such as dx have the same."""
         frames, inputs = {}, self.inputs
         for name, (shape, _, _) in inputs.items():
             if name in ("x", "up", "dy"):
@@ -62,7 +62,7 @@ class Layout:
         return frames
 
     def _shared(self, shape: Shape, columns: Shape) -> Frame:
-        """For an array that all rows share, or all of an expert's."""
+        """The frame of an array that all rows share, or all rows of an expert."""
         if len(shape) < 2:
             return Frame(columns)
         return (

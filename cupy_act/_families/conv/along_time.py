@@ -22,7 +22,7 @@ def _phase(view: View) -> tuple[int, ...]:
 
 
 def _common_phase(views: Sequence[View]) -> tuple[int, ...] | None:
-    """If there is one, runs can start where memory is aligned, whatever the number of tokens."""
+    """The phase that all these arrays have, if any. Then runs can start at aligned addresses in all of them."""
     return _phase(views[0]) if len({(view.itemsize, _phase(view)) for view in views}) == 1 else None
 
 
@@ -49,9 +49,9 @@ def along_time(call: Operands) -> Launch:
     channels, lanes, warps, threads, in_flight, length, resident = choices
     channels = math.gcd(call.channels(channels), call.width)
     halo = next_power_of_two(call.taps - 1)
-    run = max(VECTOR_BYTES // call.views["x"].itemsize, 4, halo)
+    run = max(VECTOR_BYTES // call.views["x"].itemsize, tuning.LEAST_RUN, halo)
     if run * call.views["x"].itemsize > VECTOR_BYTES or halo > 4 or "sequence_ids" in call.views:
-        in_flight, resident = max(in_flight // 2, 1), min(resident, 512)  # these need more registers
+        in_flight, resident = max(in_flight // 2, 1), min(resident, tuning.CRAMPED_RESIDENT)
 
     # Short sequences leave the spare threads to more channels.
     runs = next_power_of_two(ceil_div(call.tokens // max(call.sequences if call.is_packed else 1, 1), run))

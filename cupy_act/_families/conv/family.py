@@ -27,7 +27,7 @@ class _Kernels(Conv):
 class ConvForward(_Kernels, Forward):
     kind = "causal_conv1d"
 
-    # Not None asks for the new history. It is as long as `history`, or else as its buffer, or else at least this long.
+    # None if no new history is wanted. Otherwise its least length, where neither `history` nor a buffer sets one.
     history_length: int | None = None
     detach_history: bool = True
     pooled: bool = False  # the call has slots
@@ -53,7 +53,7 @@ class ConvForward(_Kernels, Forward):
         return "out" if result == "y" else result
 
     def kept(self, outs: Any) -> frozenset[str]:
-        """The rows of a pool that no slot names."""
+        """A pool's rows that no slot names must stay as they are."""
         return frozenset({"history_out"}.intersection(outs))
 
     def updates(self) -> Mapping[str, str]:

@@ -21,7 +21,7 @@ class Conv(Family):
 
     function: str = "identity"
     parameters: tuple[float, ...] = ()
-    reads_history: bool = True  # False where `history` only tells the size of a pool that is written
+    reads_history: bool = True  # False where a pool is only written, and `history` is there to give its shape
 
     def y_spec(self, inputs: Specs) -> Spec:
         x, weight = inputs["x"], inputs["weight"]
@@ -82,7 +82,7 @@ class Conv(Family):
         raise ValueError(f"{self.name}: sequence_ids cannot be used with {what}; for a history, pack with cu_seqlens")
 
     def history_shape(self, inputs: Specs, length: int) -> tuple[int, int, int]:
-        """The shape that a history must have: of this length, if that is enough."""
+        """The shape that a history must have, with `length` entries, or K - 1 if that is more."""
         needed, given = inputs["weight"].shape[-1] - 1, inputs["history"].shape if "history" in inputs else ()
         rows = given[0] if "slots" in inputs and given else sequence_count(inputs)
         return rows, needed if surely(length < needed) else length, inputs["x"].shape[2]

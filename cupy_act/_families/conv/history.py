@@ -46,14 +46,14 @@ def move_history(call: Operands, may_be_in_place: bool) -> Launch:
             **call.matrices((*sources, result), chunk),
             **call.past(),
         },
-        launch_bounds=(threads, 2),
+        launch_bounds=(threads, tuning.HISTORY_BLOCKS),
     )
     blocks = call.sequences * bands * tiles
     return Launch(kernel, parts, lambda _: blocks, (depth, columns) if along_time else (columns, depth))
 
 
 def pool_copy(formula: Conv, views: Views, target: Target) -> Launch:
-    """Fills a new pool from the old one: it is each row's history after no tokens."""
+    """The launch that copies the old pool into a new one, as the new history of sequences that have no tokens."""
     pool, _, width = views["history"].shape
     nothing = views["history"].reshaped((pool, 0, width), views["history"].strides)
     copied = {name: views[name] for name in ("weight", "history", "history_out")}

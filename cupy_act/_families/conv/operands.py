@@ -7,6 +7,7 @@ from ..._core.plan import Launch, Target
 from ..._cuda import fields, groups, tiling
 from ..._cuda.fields import C_TYPES, Field
 from ..._cuda.workspace import Workspace
+from . import tuning
 from .formula import Conv, sequence_count
 
 LIKE_X = ("x", "dy", "y", "dx")
@@ -43,8 +44,8 @@ class Operands:
             self.preparation.append(launch)
 
     def channels(self, most: int) -> int:
-        """Of one thread. Weights, windows and sums take several registers for each tap of each channel."""
-        return max(most >> (self.taps > 4) + (self.math == "float64"), 1)
+        """How many channels a thread takes: fewer with many taps or in float64, as each tap takes several registers."""
+        return max(most >> (self.taps > tuning.MOST_FEW_TAPS) + (self.math == "float64"), 1)
 
     def matrices(self, names: tuple[str, ...], chunk: int) -> dict[str, Field]:
         return {name: fields.matrix(self.arrays.get(name), chunk) for name in names}
@@ -57,6 +58,7 @@ class Operands:
         }
 
     def past(self) -> dict[str, Field]:
+        """The fields that Past reads, in conv_common.cuh."""
         views = self.views
         return {
             "slots": fields.values(views.get("slots")),
@@ -67,7 +69,7 @@ class Operands:
         }
 
     def sums(self, bands: int, chunk: int) -> dict[str, Field]:
-        """Takes workspace."""
+        """Takes workspace for each band's partial sums of dweight and dbias."""
         dweight, dbias = (
             self.workspace.partials_for(self.views.get(n), bands, self.math) for n in ("dweight", "dbias")
         )

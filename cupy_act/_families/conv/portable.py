@@ -15,7 +15,10 @@ from .formula import MAX_TAPS, PER_SEQUENCE, Conv, sequence_count
 
 
 class _Tap(NamedTuple):
-    """It is `values`, but at the times outside `counts` it is `others`. In blocks, those have only these few times."""
+    """What one weight multiplies: `values`, but `others` at the times where `counts` is false.
+
+    When the code runs in blocks, `others` has entries for just those times.
+    """
 
     values: Any
     counts: Any = None
@@ -69,7 +72,7 @@ class _Convolution:
         return values
 
     def product(self, tap: _Tap, factor: Any, out: Any = None) -> Any:
-        """With weights, or with an array of the tap's shape. Only a block uses `out`."""
+        """A tap times `factor`, which is its weights or an array of its shape. `out` is used only in blocks."""
         xp, (values, counts, others) = self.xp, tap
         if not xp.in_blocks:
             return factor * (values if counts is None else xp.where(counts, values, others))
@@ -107,7 +110,7 @@ class _Convolution:
         return self.only(where[..., None], self.xp.convert(values, self.math))
 
     def own(self, name: str, block: Block, times: Any, where: Any) -> Any:
-        """Of an array whose first axis is the block's."""
+        """`each_at` for the block's own sequences and channels of an array."""
         return self.each_at(self.arrays[name][block.box[0], :, block.box[2]], times, where)
 
     def respond(self, block: Block, taps: list[_Tap], dy: Any, live: Any) -> Arrays:
@@ -155,7 +158,7 @@ class _Convolution:
         return [inputs[:, k : k + tokens] for k in range(reach + 1)]
 
     def taps(self, block: Block, begin: int, end: int) -> list[_Tap]:
-        """The `counts` of the last tell the tokens from the padding."""
+        """The taps of the tokens from `begin` to `end`. The last tap's `counts` is false for padding tokens."""
         xp, reach, offsets, shifted = self.xp, self.reach, self.offsets, self._predecessors(block, begin, end)
         if "sequence_ids" in self.arrays:
             return list(map(_Tap, shifted, self._same_ids(block, begin, end)))
@@ -190,7 +193,7 @@ class _Convolution:
         return [(ids[:, k : k + tokens] == ids[:, reach:]) & (ids[:, reach:] >= 0) for k in range(reach + 1)]
 
     def _place_of_tokens(self, block: Block) -> tuple[Any, Any, Any]:
-        """Each one's sequence, its time counted from that one's end, and whether it belongs to any."""
+        """For each token: its sequence, its time counted from that sequence's end, and whether it has a sequence."""
         times = block.positions(1)[..., 0] + 0 * block.positions(0)[..., 0]
         if self.offsets is None:
             return block.positions(0)[..., 0] + 0 * times, times - self.tokens, times >= 0
@@ -225,14 +228,14 @@ class _Convolution:
         return terms
 
     def _sequences(self, block: Block) -> tuple[Any, Any]:
-        """The first token and the length of each."""
+        """The first token and the length of each of the block's sequences."""
         number = block.positions(0)[..., 0]
         if self.offsets is None:
             return 0 * number, 0 * number + self.tokens
         return self.offsets[number], self.offsets[number + 1] - self.offsets[number]
 
     def _read(self, name: str, block: Block, times: Any) -> Any:
-        """At times that count from each sequence's start, with 0 outside it."""
+        """An array at `times`, which count from each sequence's start, or 0 outside the sequence."""
         start, length = self._sequences(block)
         times = times + 0 * length
         exists = (times >= 0) & (times < length)
@@ -259,7 +262,11 @@ class _Convolution:
         return new
 
     def new_rows(self, block: Block) -> Any:
-        """For a pool. XLA copies one unless what is written depends on what was read, so padding takes the old rows."""
+        """The rows to write into a pool.
+
+        XLA copies the whole pool unless what is written depends on what was read, so padding sequences give their old
+        rows.
+        """
         new = self.new_history(block)
         if self.xp.in_blocks or self.has_slot is None or "history" not in self.arrays:
             return new
@@ -313,7 +320,7 @@ def convolution(formula: Conv, work: Work) -> None:
 
 
 def _make(work: Work, name: str, grid: Grid, body: Callable[[Block], Any]) -> None:
-    """One result that has the grid's shape. In a small step, `map` would cost more than the arithmetic."""
+    """Makes one result that has the grid's shape. A small one bypasses `map`, which would cost more than the work."""
     xp = work.xp
     if xp.in_blocks and 0 < math.prod(grid.shape) <= xp.block_elements:
         block = Block(xp, grid, tuple(map(slice, (0, 0, 0), grid.shape)), {})

@@ -14,13 +14,14 @@ def is_step(call: Operands) -> bool:
 
 
 def _is_flat(view: View | None) -> bool:
+    """Whether each sequence's history is stored as [D, length] without gaps."""
     return view is not None and is_along_time(view) and view.strides[2] == view.shape[1] * view.itemsize
 
 
 def step(call: Operands) -> Launch:
     length, itemsize = call.history_length, call.views["x"].itemsize
-    # A small step is over soonest with many threads, and a large one with few and long accesses.
-    is_wide = call.sequences * call.width >= tuning.STEP_WIDE_FROM and length + call.tokens <= 6
+    # A small step is quickest with many threads, and a wide one with fewer threads and longer accesses.
+    is_wide = call.sequences * call.width >= tuning.STEP_WIDE_FROM and length + call.tokens <= tuning.STEP_WIDE_ENTRIES
     channels = call.channels(tuning.STEP_WIDE_CHANNELS if is_wide else tuning.STEP_CHANNELS)
     channels = min(channels, VECTOR_BYTES // itemsize)
     chunk = tiling.common_chunk(call.like_x, channels)
@@ -44,5 +45,5 @@ def step(call: Operands) -> Launch:
         constants=constants,
         members={**members, **call.filter(chunk), **call.past()},
         functions=[call.function],
-        resident=512,
+        resident=tuning.STEP_RESIDENT,
     )

@@ -11,13 +11,13 @@ from .operands import HISTORIES, LIKE_X, Operands
 
 
 def walk(call: Operands, finishes_history: bool) -> Launch:
-    channels = call.channels(4)
+    channels = call.channels(tuning.CHANNELS)
     chunk = tiling.common_chunk(call.like_x, channels)
     columns = Columns.spread(call.width, chunk, channels)
 
-    # Tokens in flight, as registers allow.
-    is_roomy = chunk == channels and chunk * call.views["x"].itemsize <= 8 and "sequence_ids" not in call.views
-    in_flight = (6 if call.is_backward else 8) if is_roomy else 4
+    in_flight = tuning.BACKWARD_IN_FLIGHT if call.is_backward else tuning.FORWARD_IN_FLIGHT
+    if chunk != channels or chunk * call.views["x"].itemsize > tuning.ROOMY_TOKEN_BYTES or "sequence_ids" in call.views:
+        in_flight = tuning.CRAMPED_IN_FLIGHT
     length = _piece_length(call, columns)
     tiles = _tiling(call, columns, call.piece_count(length))
     if call.sums_per_channel and call.target.processors and length == tuning.BACKWARD_LENGTH:
@@ -47,14 +47,14 @@ def walk(call: Operands, finishes_history: bool) -> Launch:
         },
         functions=[call.function],
         shared_bytes=tiles.threads * columns.per_thread * call.taps * ITEMSIZE[call.math] * bool(call.sums_per_channel),
-        resident=tuning.BACKWARD_THREADS if call.is_backward else 768,
+        resident=tuning.BACKWARD_RESIDENT if call.is_backward else tuning.FORWARD_RESIDENT,
     )
 
 
 def _piece_length(call: Operands, columns: Columns) -> int:
-    """Long, since each piece reads its neighbours' edges again, while the threads' steps fill the GPU.
+    """As long as leaves enough threads to fill the GPU, since each piece loads some of its neighbours' tokens again.
 
-    Never below the taps: only a sequence's first piece may reach back into its history.
+    It is never shorter than the taps: only a sequence's first piece may reach back into its history.
     """
     length = tuning.BACKWARD_LENGTH if call.is_backward else tuning.FORWARD_LENGTH
     steps = call.batch * call.tokens * columns.threads
@@ -64,8 +64,11 @@ def _piece_length(call: Operands, columns: Columns) -> int:
 
 
 def _fitted_length(call: Operands, tiles: Tiling, in_flight: int) -> int:
-    """Backward's blocks are few and slow, so their last wave should be full. Longer pieces need less workspace."""
-    per_wave = call.target.processors * tuning.BACKWARD_THREADS // tiling.SMALL_BLOCK_THREADS
+    """The length at which backward ends soonest. Its blocks are few and slow, so a half-empty last wave shows.
+
+    It tries only longer pieces, which need less workspace: JAX has reserved that without knowing the card.
+    """
+    per_wave = call.target.processors * tuning.BACKWARD_RESIDENT // tiling.SMALL_BLOCK_THREADS
 
     def steps(length: int) -> int:
         blocks = ceil_div(call.piece_count(length), tiles.height) * tiles.tiles
@@ -74,13 +77,13 @@ def _fitted_length(call: Operands, tiles: Tiling, in_flight: int) -> int:
     shortest = tuning.BACKWARD_LENGTH
     if call.is_packed:
         return min(shortest, 2 * shortest, key=steps)
-    return min(range(round_up(shortest, in_flight), 6 * shortest, in_flight), key=steps)
+    return min(range(round_up(shortest, in_flight), tuning.MOST_FITTED_LENGTH, in_flight), key=steps)
 
 
 def _tiling(call: Operands, columns: Columns, pieces: int) -> Tiling:
     band_bytes = call.width * call.sums_per_channel * ITEMSIZE[call.math]
     if not band_bytes:
-        return tiling.independent(columns, 2 * tiling.WARP)
+        return tiling.independent(columns, tuning.PLAIN_THREADS)
     across = min(columns.threads, tiling.WARP)
     down = tiling.rows_down(across, tiling.SMALL_BLOCK_THREADS)
     return summing.within_budget(Tiling(columns, across, down, down), pieces, band_bytes, call.target)

@@ -8,6 +8,7 @@ from ..._cuda.workspace import Sum
 from ..dense_rows import DenseRows
 
 LIKE_X = ("x", "dy", "y", "dx")
+RESIDENT, SUMMING_RESIDENT = 1280, 768  # threads on a multiprocessor, without and with sums down the columns
 
 
 def decay_gate(views: Views, target: Target) -> Plan:
@@ -40,7 +41,7 @@ def decay_gate(views: Views, target: Target) -> Plan:
         "da_log_of_band": fields.matrix(da_log),
     }
     constants = {"chunk_is_in_one_head": head_width % columns.chunk == 0}
-    resident = 768 if sums_columns else 1280
+    resident = SUMMING_RESIDENT if sums_columns else RESIDENT
     launch = rows.launch(
         "decay_gate", tiles, members, constants=constants, sums_columns=sums_columns, resident=resident
     )

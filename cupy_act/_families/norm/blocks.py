@@ -15,35 +15,43 @@ from ..dense_rows import TRANSPOSED_LANES, DenseRows
 
 NARROW_VECTORS = 64  # a row of up to this many 16-byte vectors has a thread for each
 
-# Wider rows. A thread takes more vectors, up to MOST_VECTORS, so that a row has no more threads than this.
+# Threads on a multiprocessor, for narrow rows and for the second of two passes.
+FORWARD_RESIDENT, BACKWARD_RESIDENT, SUMMING_RESIDENT = 1536, 1280, 512
+MOST_TRANSPOSED_RESIDENT = 1024
+
+# The threads of a wider row. Each takes more vectors, up to MOST_VECTORS, so that the row needs no more than these.
 FORWARD_THREADS = 256
 BACKWARD_THREADS = 512
 SUMMING_THREADS = 256  # with sums down the columns; such a block takes several rows at a time if they fit
 LEAST_VECTORS, MOST_VECTORS = 2, 4
-SPARE_REGISTERS = 16  # that a thread needs beside the values it holds, for each of: addresses, a dy, a gate
-PREFETCH_BELOW_BLOCKS = 3  # on a multiprocessor. So few leave memory idle at their barriers, unless they prefetch
+SPARE_REGISTERS = 16  # that a thread needs beside the values it holds; going backward, for each input
+PREFETCH_BELOW_BLOCKS = 3  # on a multiprocessor: fewer would leave memory idle while they wait at barriers
 
-# Transposed rows, in slices of a warp's width.
+# Transposed rows, which a block cuts into slices of columns, as norm_tile.cuh describes.
 SLICED_THREADS = 512  # of a block, which takes more rows if they fit; half as many going backward
 FEW_SLICES = 16  # beyond that, each thread takes MOST_VECTORS
 MOST_SLICES = 32
 
-FIRST_PASS_STEPS = 4  # that a block of the first of two passes takes along its row, at the least
+# The first of two passes.
+FIRST_PASS_STEPS = 4  # that a block takes along its row, at the least
+FIRST_PASS_BLOCKS = 4  # times `Target.busy_blocks`: the grid that it aims for
 
 
 class Slices(NamedTuple):
     """The layout of blocks that cut transposed rows into slices of columns."""
 
-    bands: int  # that take turns down all rows, or 0 if each block has its rows once
+    bands: int  # how many take turns down all rows, or 0 if each block makes a single turn
     warps_down: int  # how many warps share the rows of one slice
 
 
 class Blocks(NamedTuple):
+    """The layout that was chosen for a norm's launch."""
+
     tiles: Tiling
-    resident: int = 1024  # threads that should fit a multiprocessor
-    per_processor: int = 0  # or that many blocks exactly, where the grid counts on it
+    resident: int = tiling.RESIDENT  # threads that should fit a multiprocessor
+    per_processor: int = 0  # unless 0, exactly this many blocks should fit instead
     two_passes: bool = False
-    recomputes: bool = False  # a thread holds its values as they were loaded, and computes their terms twice
+    recomputes: bool = False  # to save registers, a thread decodes its values again after the sums
     holds_one_row: bool = False  # a thread that loops does not load its next row early
     slices: Slices | None = None
 
@@ -53,12 +61,12 @@ class Blocks(NamedTuple):
 
 
 def _blocks_that_fit(threads: int, registers: int) -> int:
-    """On a multiprocessor, each quarter of which holds whole warps. A thread gets its registers in eights."""
+    """How many blocks fit a multiprocessor's registers. Each quarter holds whole warps; threads get them in eights."""
     return REGISTERS // (4 * WARP * round_up(registers, 8)) * 4 * WARP // threads
 
 
 class Norms:
-    """The rows of one call."""
+    """Chooses the layout for one call's rows."""
 
     def __init__(self, rows: DenseRows, weight: View | None, is_backward: bool, sums_columns: bool) -> None:
         self.rows, self.weight, self.is_backward, self.sums_columns = rows, weight, is_backward, sums_columns
@@ -81,12 +89,12 @@ class Norms:
         else:
             tiles = Tiling(rows.columns(vectors), tiling.BLOCK_THREADS, 1, 1, WARP)
         affordable = rows.target.partial_sum_bytes // max(rows.rows * rows.groups * 2 * ITEMSIZE[rows.math], 1)
-        wanted = ceil_div(4 * rows.target.busy_blocks, max(tiles.bands(rows.rows) * rows.groups, 1))
+        wanted = ceil_div(FIRST_PASS_BLOCKS * rows.target.busy_blocks, max(tiles.bands(rows.rows) * rows.groups, 1))
         tiles_per_row = max(min(wanted, tiles.tiles // FIRST_PASS_STEPS, affordable), 1)
         return self.side_by_side(tiles, tiles_per_row), tiles_per_row
 
     def side_by_side(self, tiles: Tiling, tiles_per_group: int = 0) -> Tiling:
-        """The groups as one long row, as norm_tile.cuh expects them."""
+        """Lays the groups side by side as one long row, as norm_tile.cuh expects them."""
         threads = self.rows.groups * (tiles_per_group or tiles.tiles) * tiles.across
         return tiles._replace(columns=tiles.columns._replace(threads=threads))
 
@@ -102,8 +110,10 @@ class Norms:
         """The blocks for tiles whose threads hold so few columns that registers are no concern."""
         rows, tiles = self.rows, self.side_by_side(tiles)
         if self.sums_columns:
-            return Blocks(summing.in_interleaved_bands(tiles, rows.rows, self.band_bytes, rows.target), 512)
-        return Blocks(rows.prefetching(tiles), 1280 if self.is_backward else 1536)
+            return Blocks(
+                summing.in_interleaved_bands(tiles, rows.rows, self.band_bytes, rows.target), SUMMING_RESIDENT
+            )
+        return Blocks(rows.prefetching(tiles), BACKWARD_RESIDENT if self.is_backward else FORWARD_RESIDENT)
 
     def _second_pass(self) -> Blocks:
         rows = self.rows
@@ -137,7 +147,7 @@ class Norms:
 
     def _transposed_second_pass(self) -> Blocks:
         blocks = self._plain(self.rows.pointwise_transposed_tiles())
-        return blocks._replace(resident=min(blocks.resident, 1024), two_passes=True)
+        return blocks._replace(resident=min(blocks.resident, MOST_TRANSPOSED_RESIDENT), two_passes=True)
 
     def _wide(self) -> Blocks | None:
         """For rows that take several vectors from each thread. None if a block cannot hold a row."""
@@ -151,7 +161,7 @@ class Norms:
 
         down = tiling.rows_down(across, threads if self.sums_columns else tiling.SMALL_BLOCK_THREADS)
         while down > 1 and down * across * columns.per_thread * ITEMSIZE[rows.math] > USUAL_SHARED_BYTES:
-            down //= 2  # the rows' sums of columns meet in shared memory
+            down //= 2  # the block adds up its rows' column sums in shared memory
         tiles = self.side_by_side(Tiling(columns, across, down, down, WARP))
         per_processor = max(_blocks_that_fit(tiles.threads, held + self.spare), 1)
         if self.sums_columns:
@@ -173,6 +183,7 @@ class Norms:
         return ceil_div(turns, ceil_div(turns, most))
 
     def _in_one_span(self, tiles: Tiling, per_processor: int) -> Tiling:
+        """Interleaves as many bands as run together, down all the rows."""
         bands = self._bands_at_once(tiles.down, per_processor)
         turns = max(ceil_div(self.rows.rows, bands * tiles.down), 1)
         return tiles._replace(height=turns * tiles.down, interleaved=bands)

@@ -18,7 +18,7 @@ class Norm(Family):
     in_place = (frozenset(LIKE_X),)
 
     eps: float
-    takes_mean: bool = False
+    takes_mean: bool = False  # of the squares, as an RMS norm does; the L2 norm takes their sum
     function: str = "identity"
     parameters: tuple[float, ...] = ()
     weight_offset: float = 0.0

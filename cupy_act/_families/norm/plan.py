@@ -16,7 +16,7 @@ from .formula import LIKE_X, Norm, is_grouped
 
 
 def _dweight_of_band(rows: DenseRows, dweight: View | None, blocks: Blocks) -> View | None:
-    """A row for each group of each band. A single band's sums are the result."""
+    """Where the bands leave dweight's partial sums: a row for each group of each. A single band writes the result."""
     bands = blocks.partial_rows(rows.rows)
     if dweight is None or bands == 1:
         return as_rows(dweight)
@@ -87,9 +87,9 @@ def norm(formula: Norm, views: Views, target: Target) -> Plan:
     norms = Norms(rows, as_rows(views.get("weight")), "dy" in views, "dweight" in views)
     blocks = norms.blocks()
     launches, members = row_sums(formula, norms, blocks)
-    # Going forward, x f(gate) takes no more registers than x and the gate did.
+    # Going forward with the gate before the norm, a thread keeps x f(gate), so decoding again saves no registers.
     recomputes = blocks.recomputes and (norms.is_backward or not formula.gate_before_norm)
     dweight = _dweight_of_band(rows, views.get("dweight"), blocks)
     members["dweight_of_band"] = fields.matrix(dweight, blocks.tiles.columns.chunk)
-    members["zero"] = fields.integer(0) if recomputes else ABSENT
+    members["zero"] = fields.integer(0) if recomputes else ABSENT  # for forget_decoded in norm_terms.cuh
     return rows.plan(*launches, launch("norm", formula, norms, blocks, members), sums_columns=norms.sums_columns)

@@ -16,6 +16,7 @@ RESIDENT = 1280  # threads on a multiprocessor, where each takes one row
 def plan(formula: Formula, stores: Stores) -> Plan:
     if not stores.all:  # `wrt` leaves dx out
         return plain.backward(formula, stores.plain_views, stores.kept, stores.target)
+    # The results that are not quantised. A first pass never makes them, and the last one does if it can.
     others = frozenset(name for name in stores.plain_views if name == "y" or (name[0] == "d" and name != "dy"))
     with_all, with_dx_alone = squares.operands_of(formula, stores), squares.operands_of(formula, stores, without=others)
     in_squares = not parts.has_whole_runs(with_all, stores)
@@ -39,7 +40,7 @@ def plan(formula: Formula, stores: Stores) -> Plan:
 
 
 def _squares_can_sum(operands: Operands, stores: Stores) -> bool:
-    """Each square leaves partial sums, which must belong to one expert and fit the workspace."""
+    """Whether quantize_squares can take the sums too. A square's must belong to one expert, and fit the workspace."""
     sums, layout = plain.Sums.of(operands), squares.Squares(operands, stores, False)
     if not parts.has_whole_runs(operands, stores) or (sums.per_expert and "group_sizes" in operands.given):
         return False

@@ -9,6 +9,9 @@ from ..._cuda.tiling import Columns
 from .format import Format
 from .stores import merged_rows, one_value, scales_field
 
+MOST_CHUNK = 4  # one 16-byte store of float32
+THREAD_COLUMNS = 8
+
 
 def plan(format: Format, views: Views, target: Target) -> Plan:
     data, scale = views["x"]._replace(dtype=format.data_dtype), views["scale"]
@@ -19,8 +22,8 @@ def plan(format: Format, views: Views, target: Target) -> Plan:
     merged, by_row = merged_rows(format, outer, by_row)
     data, y = by_row["data"], by_row["y"]
     width, per_byte = y.shape[-1], 1 + format.is_fp4
-    chunk = max(tiling.common_chunk([y] if format.is_fp4 else [data, y], 4), per_byte)
-    tiles = tiling.independent(Columns.spread(width, chunk, 8))
+    chunk = max(tiling.common_chunk([y] if format.is_fp4 else [data, y], MOST_CHUNK), per_byte)
+    tiles = tiling.independent(Columns.spread(width, chunk, THREAD_COLUMNS))
     launch = tiling.launch_tiles(
         "dequantize",
         tiles,

@@ -1,4 +1,4 @@
-"""The calls that make and read FP8 and FP4 data. One that makes it is an ordinary call with `Quantizing` before it."""
+"""The calls that make and read FP8 and FP4 data. Each that makes it derives from `Quantizing` and a plain call."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ class _Formatted(Family):
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
-        if "code" in fields:  # the first release's, which had a field for each part of a format
+        if "code" in fields:  # an older call text, which has a field for each part of a format
             scale_type = E8M0 if fields.pop("exponents", False) else "float32"
             layout, rounding = fields.pop("scale_layout", "row_major"), "up" if fields.pop("pow2", False) else "none"
             floor = fields.pop("amax_floor", 1e-10)
@@ -42,7 +42,7 @@ class Quantizing(_Formatted):
     """Replaces each of the results in `quantized` by the arrays of its copies."""
 
     is_gradient = False  # even with a dy: nothing can be differentiated through it
-    quantized: ClassVar[dict[str, str]] = {"y": ""}  # with what stands before the names of its arrays
+    quantized: ClassVar[dict[str, str]] = {"y": ""}  # for each result, the prefix of its arrays' names
 
     transposed_as: tuple[Any, ...] | None = None
     quant_scale: float | None = None  # where it is a plain number
@@ -199,7 +199,7 @@ class QuantizePermute(Quantizing, Permute):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dequantize(_Formatted):
-    """Its x is the data."""
+    """The call of `Quantized.dequantize`. Its x is the data."""
 
     kind = "dequantize"
     integer_inputs = frozenset({"x", "scale"})

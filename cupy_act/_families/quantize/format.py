@@ -14,11 +14,11 @@ TRANSPOSED = "transposed."  # before the names of the arrays that hold a result'
 
 
 class Format(NamedTuple):
-    """Calls keep it as a list, so the order of the fields is a stored format."""
+    """An FP8 or FP4 format. Call texts store it as a list, so the order of its fields must never change."""
 
     element: str
     block: int | str  # columns that share a scale, or "square", "row" or "tensor"
-    scale_type: str = "float32"  # or E8M0, or E4M3, which has a float32 scale of the tensor above it
+    scale_type: str = "float32"  # or E8M0; or E4M3, as in NVFP4, which also has a float32 scale for the tensor
     layout: str = "row_major"
     rounding: str = "none"  # of a scale to a power of two: "up" or "down"
     amax_floor: float = 0.0
@@ -33,7 +33,7 @@ class Format(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Of a block or a square; otherwise 0."""
+        """The columns that share a scale in a block or a square; otherwise 0."""
         return self.block if isinstance(self.block, int) else SIDE * (self.block == "square")
 
     @property
@@ -62,7 +62,7 @@ class Format(NamedTuple):
         return ceil_div(width, self.columns) if self.columns else 1
 
     def specs(self, op: str, shape: Shape, what: str = "result") -> dict[str, Spec]:
-        """Of the arrays that hold values of this shape."""
+        """The shapes and dtypes of the arrays that hold values of this shape."""
         data = shape
         if self.is_fp4:
             if not shape or surely(shape[-1] % 2 != 0):
@@ -94,7 +94,7 @@ class Format(NamedTuple):
         return Spec((*outer, blocks), dtype, (*slabs, row, column))
 
     def labels(self, values: Labels) -> dict[str, Labels]:
-        """Of the arrays that hold values with these labels."""
+        """The axis labels of the arrays that hold values with these labels."""
         rows = values[:-1]
         if self.block == "square":
             scale: Labels = (*rows[:-1], None, None)
@@ -103,7 +103,7 @@ class Format(NamedTuple):
         return {"data": values, "scale": scale} | dict.fromkeys(self.array_names[2:], ())
 
     def unsplittable(self, values: Labels) -> frozenset[str]:
-        """A cut through the columns could move the edges of blocks, and one through the rows could part a scale."""
+        """The labels that cannot be sharded, because a cut could separate values that share a scale or a tile."""
         spans_all = self.has_tensor_scale or self.layout == "swizzled"
         return frozenset(filter(None, values if spans_all else values[-1 - (self.block == "square") :]))
 

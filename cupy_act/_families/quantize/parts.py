@@ -19,13 +19,13 @@ def packed_run(operands: Operands) -> int:
 
 
 def has_whole_runs(operands: Operands, stores: Stores) -> bool:
-    """Whether no thread's columns of dx, and no scale's block, has both gates and ups."""
+    """Whether gates and ups of dx never share a thread's columns or a scale, so that each can be a part of its own."""
     blocks = [s.format.columns for s in stores.all if not s.copy.is_transposed or s.format.block == "square"]
     return packed_run(operands) % max(PART_SIZE, *blocks) == 0
 
 
 def part_columns(operands: Operands, multiple: int) -> Columns:
-    """With a `multiple` of threads."""
+    """PART_SIZE adjacent columns for each thread, with a row's threads rounded up to a `multiple`."""
     chunk, threads = operands.columns().chunk, max(ceil_div(operands.width, PART_SIZE), 1)
     return Columns(operands.width, chunk, PART_SIZE // chunk, 1, round_up(threads, multiple))
 

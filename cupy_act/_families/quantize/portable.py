@@ -42,7 +42,7 @@ def of_formula(work: Work, formula: Formula) -> Rows:
 
 
 def of_result(work: Work, call: Family, copy: Copy) -> Rows:
-    """A result that has been made. Its padding rows are zeros already, and matter only where they must be kept."""
+    """A result that is already computed. Its padding rows are zeros, and are marked in case they are kept."""
     name, values = copy.prefix + "values", work.arrays[copy.result]
     work.arrays[name] = values = work.xp.swapaxes(values, -1, -2) if copy.is_transposed else values
     *outer, width = values.shape or (1,)
@@ -77,7 +77,7 @@ def _fp8_scale(xp: Namespace, format: Format, amax: Any) -> Any:
 
 
 def _tensor_scale(xp: Namespace, format: Format, amax: Any, given: Any) -> Any:
-    """A caller's is moved into range, as on a GPU."""
+    """The tensor's scale. One that the caller gave is clamped to the same range as on a GPU."""
     if given is not None:
         given = xp.convert(given, "float32").reshape(())
         return _within(xp, abs(given), format) if format.is_fp4 else xp.copysign(_within(xp, abs(given), format), given)
@@ -102,7 +102,7 @@ def _scaled(xp: Namespace, format: Format, values: Any, amax: Any, tensor_scale:
 
 
 def _fp4_bytes(xp: Namespace, values: Any) -> Any:
-    """As common/float4.cuh rounds."""
+    """FP4 codes, two to a byte, rounded as in common/float4.cuh."""
     size = xp.where(values == values, abs(values), 0.0)
     steps = xp.minimum(xp.minimum(xp.round(2 * size), xp.round(size) + 2), xp.round(size / 2) + 4)
     codes = xp.convert(xp.clip(steps, None, 7), "int32") | ((xp.bits(values) >> 28) & 8)
@@ -138,7 +138,7 @@ def _as_rows(blocks: Any, width: int) -> Any:
 
 
 def _laid_out(xp: Namespace, format: Format, scales: Any) -> Any:
-    """Packed or swizzled, from a byte for each block of each row."""
+    """The scales in the packed or the swizzled layout, from a byte for each block of each row."""
     *outer, blocks = scales.shape
     scales = _padded(xp, scales, -1, blocks := round_up(blocks, 4), "uint8")
     if format.layout == "packed":

@@ -11,14 +11,14 @@ from ..norm.formula import LIKE_X, Norm, is_grouped
 from ..routing import plan as routing_plan
 from .stores import Store, Stores, block_columns
 
-# A thread takes more columns, up to the most, so that a row has no more threads than this.
+# Where a block must hold a whole row, each thread takes more columns, up to MOST_COLUMNS, to keep to ROW_THREADS.
 ROW_THREADS = 256
 LEAST_COLUMNS, MOST_COLUMNS = 16, 32
 NORM_RESIDENT = 1280  # threads on a multiprocessor
 
 
 def _tiles(store: Store, chunk: int, needs_whole_rows: bool) -> Tiling:
-    """One tile for each row if that is needed and can be had. Else the store has its amaxes found first."""
+    """One tile for each row, if that is needed and possible. Otherwise, tells the store to find its amaxes first."""
     format, per_thread = store.format, LEAST_COLUMNS
     if needs_whole_rows := needs_whole_rows or format.block == "row":
         per_thread = max(next_power_of_two(ceil_div(store.width, ROW_THREADS)), per_thread)

@@ -15,7 +15,7 @@ NO_STORE = Field("NoStore", ABSENT.parts)
 
 
 def block_columns(format: Format, width: int, chunk: int, per_thread: int) -> Columns:
-    """A thread's columns lie within one block, and a block's threads are adjacent. They fill whole blocks."""
+    """Columns such that each thread's share one scale, and the threads under one scale are adjacent."""
     lanes = (
         format.columns // per_thread
         if format.columns
@@ -26,7 +26,7 @@ def block_columns(format: Format, width: int, chunk: int, per_thread: int) -> Co
 
 
 def merged_rows(format: Format, outer: Shape, views: Views) -> tuple[Shape, dict[str, View]]:
-    """Squares are counted within each matrix, so its rows stay an axis of their own."""
+    """Merges the outer axes. Squares are counted within each matrix, so for them the last outer axis stays apart."""
     own = outer[-1:] if format.block == "square" else ()
     merged, views = tiling.merge_outer_axes(
         outer[: len(outer) - len(own)], {n: v.with_columns() for n, v in views.items()}
@@ -50,7 +50,7 @@ def one_value(view: View | None) -> Field:
 
 
 class Store:
-    """One copy. A thread that hands it values has `per_thread` columns of a row, in runs of `chunk`."""
+    """One quantised copy of a result, and whether a first pass must find its amaxes."""
 
     def __init__(self, copy: Copy, stores: "Stores") -> None:
         self.copy, self.format, self._stores = copy, copy.format, stores
@@ -70,7 +70,7 @@ class Store:
             self.arrays["amaxes"] = self._stores.workspace.take(self.arrays["scale"].shape, "float32")
 
     def reset(self) -> list[Launch]:
-        """Unless the first row's threads are sure to leave all there is to say of the tensor's scale."""
+        """The launch of reset_amax, if the tensor's amax must start at 0, or no thread may get to store its scale."""
         if not self.format.has_tensor_scale or ("amax" not in self.arrays and self.rows and not self.kept):
             return []
         members = {"store": self._field(self.format, 1, False, ABSENT, ABSENT)}
@@ -80,7 +80,11 @@ class Store:
     def field(
         self, is_first_pass: bool, chunk: int, per_thread: int, row_lanes: int, arranged: Views | None = None
     ) -> Field:
-        """A kernel that has split a row's number for its own arrays gives the data and the scale as `arranged`."""
+        """The Store of common/store.cuh, for threads that have `per_thread` columns each, in chunks of `chunk`.
+
+        A kernel that calls `put_at` passes the data and the scale in `arranged`, with the outer axes of its other
+        arrays.
+        """
         format = self.format
         if is_first_pass and format.has_tensor_scale:
             format = format._replace(block="tensor")
@@ -134,12 +138,12 @@ class Stores:
         )
         self.all = [Store(copy, self) for copy in copies]
         if any(store.copy.is_transposed and store.rows >= target.narrow_index_limit for store in self.all):
-            self.target = target._replace(narrow_index_limit=0)  # it has a row for each column of each matrix of x
+            self.target = target._replace(narrow_index_limit=0)  # a transposed copy may have far more rows than x
         own = {copy.prefix + name for copy in copies for name in copy.format.array_names} | {"quant_scale"}
         self.plain_views = {name: view for name, view in views.items() if name not in own}
 
     def launches(self, of_pass: Callable[[bool], Sequence[Launch]]) -> list[Launch]:
-        """`of_pass` is told whether its launches are those of the first pass, which only finds amaxes."""
+        """All launches, in order. `of_pass(True)` gives those of a first pass, which only finds amaxes."""
         amaxes = [store.arrays["amaxes"] for store in self.all if "amaxes" in store.arrays]
         launches = [launch for store in self.all for launch in store.reset()] + zeroing(amaxes, self.target)
         if any(store.needs_first_pass for store in self.all):
@@ -147,7 +151,7 @@ class Stores:
         return [*launches, *of_pass(False)]
 
     def finished(self, plan: Plan, launches: Sequence[Launch] | None = None) -> Plan:
-        """With the whole workspace. It stretches only if no launch has a row count or a stride built in."""
+        """The plan, with the whole workspace. It stretches only if no launch has a row count or a stride built in."""
         is_plain = all(
             s.format.layout == "row_major" and s.format.has_row_scales and not s.copy.is_transposed for s in self.all
         )

@@ -19,7 +19,7 @@ MOST_ROWS = 2**30
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Route(Family):
-    """x holds the experts' ids."""
+    """The call of `route`. Its x is `expert_ids`."""
 
     kind = "route"
     integer_inputs = frozenset({"x"})
@@ -114,7 +114,7 @@ class _Permuting(_Routed):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Combining(_Routed):
-    """x holds the rows.
+    """The calls of `combine`. Their x is the experts' rows.
 
     The layers also pass a `bias` [E, D], with `expert_ids` [T, K] and perhaps a `row_scale` [R]: a choice then adds its
     row's scale times its expert's bias, and is dropped if it has no expert. They differentiate such a call themselves.

@@ -11,16 +11,17 @@ from ..._cuda.tiling import WARP, Columns, Tiling
 from ..._cuda.workspace import Workspace
 
 _SHARED_COUNTS = USUAL_SHARED_BYTES // 4  # the int32 counts that fit a block's shared memory
-_TURNS_OF_ONE_BLOCK = 4  # up to this many choices a thread, one block is quicker than two launches
-MOST_SORTING_BLOCKS = 128  # each reads the counts of all the others
-_CHOICES_IN_FLIGHT = 8
+_TURNS_OF_ONE_BLOCK = 4  # up to this many choices for each thread, one block is quicker than two launches
+MOST_SORTING_BLOCKS = 128  # more would be slow, as each reads the counts of all the others
+_CHOICES_IN_FLIGHT = 8  # rows that a thread loads or stores together, if it has one chunk of each
+_PLAIN_SUM_IN_FLIGHT = 2  # in a large sum without weights: that saves registers, and more threads make up for it
 
 
 class Moves(NamedTuple):
-    """The source and the result of each traversal. Forward makes one, and its backward the other."""
+    """The names of each traversal's source and result. A forward call makes one traversal, its backward the other."""
 
     spread: tuple[str, str]  # from tokens to rows
-    gather: tuple[str, str]
+    gather: tuple[str, str]  # from rows to tokens
 
 
 def route(views: Views, align: int, target: Target) -> Plan:
@@ -71,15 +72,14 @@ def traversal(
     roles = {"by_token": by_token, "by_row": by_row, "saved": "x" if takes_products else "", "bias": "bias"}
     arrays = {role: views[own].with_columns() for role, own in roles.items() if own in views}
     per_choice = len(arrays["by_token"].shape) == 3
-    token_rows, choices = (
-        (tokens * top, 1) if per_choice else (tokens, top)
-    )  # a choice with a row of its own is a token
+    # In an array [T, K, D], each row counts as a token with one choice.
+    token_rows, choices = (tokens * top, 1) if per_choice else (tokens, top)
 
     one_vector = VECTOR_BYTES // views["x"].itemsize
     columns = Columns.spread(width, tiling.common_chunk(arrays.values(), one_vector), one_vector)
     if quantized:
         tiles, columns = quantized[0], quantized[0].columns
-    elif takes_products:  # one block takes the whole row, in turns
+    elif takes_products:  # one block goes along the whole row
         tiles = tiling.reducing_rows(columns, tiling.BLOCK_THREADS)
         tiles = tiles._replace(columns=columns._replace(threads=tiles.across))
     else:
@@ -88,7 +88,7 @@ def traversal(
     grid_rows = max(token_rows, ceil_div(rows, max(choices, 1))) if spreads else token_rows
     in_flight = max(min(choices, _CHOICES_IN_FLIGHT // columns.chunks // (1 + (takes_products or "bias" in views))), 1)
     if not spreads and views.keys().isdisjoint(("probs", "bias")) and tokens >= target.busy_blocks:
-        in_flight = min(in_flight, 2)  # a plain sum then needs so few registers that more threads make up for it
+        in_flight = min(in_flight, _PLAIN_SUM_IN_FLIGHT)
     math_type = math_dtype(views["x"].dtype)
     last_dealt = (grid_rows + tiling.MAX_THREADS) * choices  # threads past the last token compute a row number too
     index_type = tiling.index_type(target, 2 * rows, 2 * token_rows, 2 * width, last_dealt)

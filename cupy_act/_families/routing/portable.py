@@ -36,7 +36,7 @@ def route(work: Work, align: int) -> None:
 
 
 def _picked(work: Work, array: Any, *index: Any) -> Any:
-    """`array[index]`, and 0 where the first index is out of range. What lies at a wrong index reaches no derivative."""
+    """`array[index]`, and 0 where the first index is out of range. No gradient flows through such an index."""
     xp, first, dtype = work.xp, index[0], name_of(array.dtype)
     if any(surely(size == 0) for size in array.shape[: len(index)]):
         return xp.full((*first.shape, *array.shape[len(index) :]), 0, dtype)
