@@ -2,7 +2,6 @@
 // sequence, and holds their history and tokens in registers. So all its loads are in flight together, and it can update
 // the history in place.
 #pragma once
-#include "common/math.cuh"
 #include "common/tile.cuh"
 #include "kernels/conv_common.cuh"
 
