@@ -215,26 +215,30 @@ class Operands:
     def _slab_mask(self, tiles: Tiling) -> Field:
         return groups.slab_mask(self.given["row_counts"], self.slab_rows) if self.crosses_slabs(tiles) else ABSENT
 
-    def bands(self, tiles: Tiling) -> Bands:
-        """The bands for these tiles. Unless they are plain or interleaved, their height must be a power of two.
+    def take_offsets_for(self, tiles: Tiling) -> View | None:
+        """The groups' offsets, if the bands of these tiles read them from the workspace."""
+        if not self.counts or self.crosses_slabs(tiles):
+            return None
+        if self.skips_padding and tiles.interleaved:  # each block adds up a few counts for itself
+            are_read = math.prod(self.counts.shape) > groups.FEW_GROUPS or tiles.threads < tiling.WARP
+        else:
+            are_read = "group_sizes" in self.given
+        return self.take_offsets(self.counts) if are_read else None
 
-        If they read the groups' offsets, it calls `offsets`.
-        """
+    def bands(self, tiles: Tiling, offsets: View | None) -> Bands:
+        """The bands for these tiles. Unless they are plain or interleaved, their height must be a power of two."""
         if self.has_plain_bands or self.crosses_slabs(tiles):
             return tiling.plain_bands(tiles)
         if self.counts and self.skips_padding and tiles.interleaved:
-            is_few = math.prod(self.counts.shape) <= groups.FEW_GROUPS and tiles.threads >= tiling.WARP
-            offsets = None if is_few else self.offsets(self.counts)
             return groups.live_rows(self.counts, offsets, self.slab_rows, self.is_per_expert, tiles)
-        if "group_sizes" not in self.given:
+        if offsets is None:
             *slabs, slab_rows, _ = self.given["x"].shape
             return groups.slab_bands(self.counts, math.prod(slabs), slab_rows, tiles.height)
-        offsets = self.offsets(self.given["group_sizes"])
         if self.is_per_expert:
             return groups.group_bands(offsets, tiles.height)
         return tiling.even_bands(tiles.height, fields.values(offsets.from_column(offsets.shape[0] - 1)))
 
-    def offsets(self, counts: View) -> View:
+    def take_offsets(self, counts: View) -> View:
         """Each group's first row. The first call takes workspace for them, and adds their launch to `preparation`."""
         if self._offsets is None:
             launch, self._offsets = groups.offsets_of(counts, self.workspace, self.index_type, slab_rows=self.slab_rows)

@@ -73,7 +73,7 @@ def forward(formula: Formula, views: Views, kept: frozenset[str], target: Target
         "y": operands.matrix("y", tiles),
         "saved": operands.pair(operands.views.get("saved_x"), operands.views.get("saved_up"), tiles),
     }
-    bands, constants = operands.bands(tiles), {"keep_y": "y" in kept}
+    bands, constants = operands.bands(tiles, operands.take_offsets_for(tiles)), {"keep_y": "y" in kept}
     return operands.plan(operands.launch("activation_forward", tiles, bands, members, constants, resident=resident))
 
 
@@ -131,7 +131,7 @@ def backward(
     operands = Operands(formula, views, kept, target, workspace=workspace)
     sums = Sums.of(operands)
     tiles, resident = _backward_tiling(operands, sums, kept)
-    bands = operands.bands(tiles)
+    bands = operands.bands(tiles, operands.take_offsets_for(tiles))
     results = results_of_backward(operands, tiles, bands, kept)
     launch = operands.launch(
         "activation_backward",

@@ -65,7 +65,7 @@ def _by_rows(operands: Operands, stores: Stores, is_first_pass: bool) -> Launch:
         holds_rows = store.format.block == "row" and not store.needs_first_pass
         most_across = tiling.MAX_THREADS if holds_rows else tiling.BLOCK_THREADS
         tiles, resident = tiling.reducing_rows(columns, most_across), RESIDENT
-    bands = operands.bands(tiles)
+    bands = operands.bands(tiles, operands.take_offsets_for(tiles))
     results = plain.results_of_backward(operands, tiles, bands, stores.kept)
     return operands.launch(
         "quantize_gradients",

@@ -36,7 +36,7 @@ def plan(formula: Formula, stores: Stores) -> Plan:
     if format.block == "row":
         return stores.finished(_row_plan(operands, store))
     tiles, resident = _tensor_tiling(operands) if format.block == "tensor" else _block_tiling(operands, store)
-    bands = operands.bands(tiles)
+    bands = operands.bands(tiles, operands.take_offsets_for(tiles))
 
     def of_pass(is_first: bool) -> list[Launch]:
         members = {"store": _field(operands, store, tiles, is_first)}
@@ -63,7 +63,8 @@ def _row_plan(operands: Operands, store: Store) -> Plan:
         tiles, resident = _over_live_rows(operands, tiles, resident, sweeps)
     elif not (sweeps or amaxes or tiles.ahead):
         tiles = operands.prefetching(tiles)
-    members, bands = {"store": _field(operands, store, tiles), "amaxes": fields.values(amaxes)}, operands.bands(tiles)
+    members = {"store": _field(operands, store, tiles), "amaxes": fields.values(amaxes)}
+    bands = operands.bands(tiles, operands.take_offsets_for(tiles))
     launches = [
         operands.launch(
             "quantize_rows",

@@ -82,7 +82,7 @@ class Squares:
         if "group_sizes" not in self.operands.given:
             return ABSENT
         sizes = self.operands.given["group_sizes"]
-        experts, offsets = sizes.shape[0], fields.values(self.operands.offsets(sizes))
+        experts, offsets = sizes.shape[0], fields.values(self.operands.take_offsets(sizes))
         numbers = fields.integer(experts), fields.integer((1 << experts.bit_length()) >> 1)
         return fields.record("RowGroups", [offsets], *numbers, offsets)
 
