@@ -1,8 +1,7 @@
 // Bands for calls that leave their padding rows alone, and so need visit only the live ones.
 //
-// The live rows are counted through, group after group: a row's number in that count is its rank. A group's offset is
-// the rank of its first row. Groups lie in slabs of `slab_rows`, or if that is 0 one after another, so that rank is
-// row.
+// A live row's rank is its number among all live rows, and a group's offset is the rank of its first row. Each group
+// lies in a slab of `slab_rows` rows. If that is 0, the groups follow one another, and a rank is the row itself.
 #pragma once
 #include "common/bands.cuh"
 #include "common/offsets.cuh"
@@ -41,8 +40,8 @@ template <class Index> struct Cursor {
   Index group, end, shift;  // end: the next group's offset; shift: from a rank to its row
 };
 
-// As many bands as the card runs at once. They take turns down the ranks, blockDim.y at a time, so all get the same
-// work.
+// A fixed number of bands, chosen to fill the card. They go down the ranks in turns, blockDim.y rows at a time, so all
+// get the same work however the groups are filled.
 template <class Offsets, bool InSlabs, bool PerExpert> struct LiveRows {
   static constexpr bool per_expert = PerExpert;
   Divisor together;

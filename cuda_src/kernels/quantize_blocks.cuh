@@ -1,4 +1,5 @@
-// An activation to a format whose scales need no more than a warp's shuffles: those of blocks, or one for the tensor.
+// An activation's forward pass, quantised with a scale for each block of columns or one for the tensor.
+// The threads that share a block lie in one warp, and combine their amaxes by shuffles.
 #pragma once
 #include "common/store.cuh"
 #include "kernels/formula.cuh"

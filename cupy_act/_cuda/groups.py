@@ -1,4 +1,4 @@
-"""Runs of rows whose bounds are on the GPU: experts, and packed sequences."""
+"""Groups of rows whose sizes only the GPU knows: experts, and packed sequences."""
 
 import math
 
@@ -10,11 +10,11 @@ from .tiling import MAX_THREADS, ROW_SUM_BYTES, WARP, Bands, Tiling, merge_outer
 from .workspace import Workspace
 
 FEW_GROUPS = 512  # up to here, each block adding up the counts for itself is quicker than a launch that does it once
-_BATCH = 8  # counts that a lane adds up at a time
+_BATCH = 8  # counts that a thread adds up at a time
 
 
 def flat_counts(counts: View) -> Field:
-    """Of any rank, read by flat position."""
+    """Counts of any rank, which a kernel reads as if they were one-dimensional."""
     sizes, merged = merge_outer_axes(counts.shape, {"counts": counts})
     members = fields.outer(sizes), fields.values(merged["counts"])
     return fields.record("Flattened", members, *members) if len(sizes) > 1 else members[1]
@@ -23,7 +23,7 @@ def flat_counts(counts: View) -> Field:
 def offsets_of(
     counts: View, workspace: Workspace, index: str, *, are_offsets: bool = False, slab_rows: int = 0
 ) -> tuple[Launch, View]:
-    """The launch that makes sound offsets from any sizes, or from any offsets, and where it leaves them.
+    """A launch that turns sizes, or a user's offsets, into offsets within bounds; and the array that it fills.
 
     No size counts for more than `slab_rows`, unless that is 0.
     """
@@ -48,7 +48,7 @@ def offsets_of(
 
 
 def band_count(rows: int, groups: int, height: int) -> int:
-    """Enough for any sizes: each group, and the padding, may cut one band in two."""
+    """Enough bands for any sizes: each group, and the padding, may cut one band in two."""
     return rows // height + groups + 1
 
 
@@ -61,7 +61,7 @@ def group_bands(offsets: View, height: int) -> Bands:
 
 
 def slab_bands(counts: View | None, slabs: int, slab_rows: int, height: int, least: int = 0) -> Bands:
-    """Each slab has at `least` so many."""
+    """Bands within each slab, at least `least` of them."""
     per_slab, values = max(ceil_div(slab_rows, height), least), fields.ABSENT if counts is None else flat_counts(counts)
     sizes = fields.integer(height), fields.integer(slab_rows), fields.divisor(per_slab)
     return Bands(fields.record("SlabBands", [values], *sizes, values), lambda _: slabs * per_slab, slabs)

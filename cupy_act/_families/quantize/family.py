@@ -141,7 +141,10 @@ class Quantizing(_Formatted):
         return None
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
-        raise TypeError(f"{self.name}: quantize has no gradient; detach its inputs, or call it in a custom backward")
+        raise TypeError(
+            f"{self.name}: quantize has no gradient, nor has backward with a format; "
+            "detach the inputs (in JAX, stop_gradient), or make the call in a custom backward"
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -237,4 +240,4 @@ class Dequantize(_Formatted):
         portable.dequantize(self.format, work)
 
     def backward(self, wrt: tuple[str, ...], x_dtype: str) -> Family:
-        raise TypeError("dequantize: it has no gradient; detach the scale")
+        raise TypeError("dequantize: it has no gradient; detach the scale (in JAX, stop_gradient)")

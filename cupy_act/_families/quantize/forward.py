@@ -11,7 +11,7 @@ from ..activation.operands import Operands
 from ..activation.plan import live_resident_threads
 from .stores import Store, Stores, block_columns
 
-FP4_COLUMNS, FP4_RESIDENT = 16, 1280  # of a thread, and threads on a multiprocessor
+FP4_COLUMNS, FP4_RESIDENT = 16, 1280  # columns for each thread, and threads on a multiprocessor
 # A wide row that is read element by element: each thread takes its columns in pieces.
 PIECES, PIECE_COLUMNS = 4, 9
 PIECES_RESIDENT = 1024  # threads on a multiprocessor, at most
@@ -19,7 +19,8 @@ LEAST_WIDTH_IN_PIECES = 16385
 # Blocks of 128 columns over the live rows. More columns for a thread thin out the cost of finding each row.
 LIVE_BLOCK_COLUMNS, LIVE_BLOCK_RESIDENT = 16, 768
 LIVE_ROW_RESIDENT = 512  # with a scale for each live row
-WIDE_ROW_WAVES = 6  # over wide live rows: one to three times as many blocks as planned for may fit, all in whole waves
+# Waves of blocks over wide live rows. They stay whole waves even if two or three times the planned blocks fit.
+WIDE_ROW_WAVES = 6
 _FEW_ROWS = 256  # below this, a block has a multiprocessor to itself, and so takes many threads
 _FEW_HUGE_ROWS, _HUGE_ROW_VECTORS = 64, 16384  # so few rows that are so wide are each shared by many blocks
 _MOST_HELD_VECTORS = 8 * 512  # of a row, in a block's registers
@@ -114,7 +115,7 @@ def _shared_row_tiling(operands: Operands) -> Tiling:
 
 
 def _is_read_in_pieces(operands: Operands) -> bool:
-    """Where the loads of a whole row would take too many registers. A loop over the live rows leaves fewer."""
+    """Whether a whole row would take too many registers. A loop over the live rows leaves fewer of them free."""
     columns = operands.columns()
     if operands.rough_rows < _FEW_ROWS or operands.transposed or columns.threads > _MOST_HELD_VECTORS:
         return False
@@ -136,7 +137,7 @@ def _piece_tiling(operands: Operands) -> tuple[int, Tiling, int]:
 
 
 def _held_bytes(operands: Operands, columns: Columns) -> int:
-    """Of registers, for each gate that is loaded."""
+    """The bytes of registers that each loaded gate takes."""
     return max(operands.views["x"].itemsize, 4 // columns.chunk)
 
 
@@ -172,6 +173,6 @@ def _over_live_rows(operands: Operands, tiles: Tiling, resident: int, sweeps: bo
 
 
 def _cache_holds_a_wave(operands: Operands) -> bool:
-    """Of one row for each multiprocessor. So little is written meanwhile that it holds more than usual."""
+    """Whether the L2 cache can hold a row for each multiprocessor. FP8 results leave more room in it than usual."""
     row_bytes = operands.width * (1 + operands.formula.gated) * operands.views["x"].itemsize
     return not operands.has_padding and 0 < operands.target.processors * row_bytes <= 3 * operands.target.prefetch_bytes

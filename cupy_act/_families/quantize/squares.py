@@ -19,10 +19,10 @@ from .stores import Stores
 
 
 class Tuning(NamedTuple):
-    turns: int  # rows of a thread
-    turns_ahead: int  # that it has loaded while it computes one
+    turns: int  # rows that each thread takes
+    turns_ahead: int  # rows that a thread has loaded ahead of the one that it computes
     resident: int  # threads on a multiprocessor
-    planes: int = 1
+    planes: int = 1  # of shared memory, each with 16 bytes for every thread and row
 
 
 UNARY = Tuning(turns=8, turns_ahead=7, resident=768)
@@ -87,7 +87,7 @@ class Squares:
         return fields.record("RowGroups", [offsets], *numbers, offsets)
 
     def _parked_dtype(self) -> str:
-        """In which the values wait for the transposed store. 16 bits halve the shared memory."""
+        """The dtype in which values wait in shared memory for the transposed store. 16 bits need half the room."""
         formula, given = self.operands.formula, self.operands.given
         dtype = formula.x_dtype or given["x"].dtype
         if dtype not in ("float16", "bfloat16"):
@@ -105,7 +105,7 @@ class Squares:
         sum_bytes: int = 0,
         partials: Mapping[str, View] = {},
     ) -> Launch:
-        """With what Backward needs, if it is the producer. Its sums down the rows take `sum_bytes` of shared memory."""
+        """The arguments are for a backward pass, whose sums down the columns take `sum_bytes` of shared memory."""
         operands, stores, tuning = self.operands, self._stores, self._tuning
         active = [store for store in stores.all if store.needs_first_pass or not self._is_first_pass]
         has_columns = any(store.copy.is_transposed for store in active)
