@@ -1,7 +1,7 @@
-"""One call of an activation op: its inputs, its traffic, its check, and cupy_act as its contender."""
+"""One call of an activation op: its inputs, its traffic, and its check."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,7 @@ import cupy_act as ca
 
 from . import reference
 from .bench import Bench
-from .check import check_elements, check_norm, sample_rows
-from .harness import OURS, Case, Contender, Target, Trial
+from .check import compare, sample_rows
 
 # Rows and H: wide experts, narrow experts, gpt-oss, a dense MLP.
 ALIGNED_SHAPES = ((32768, 2048), (65536, 768), (32768, 2880), (8192, 14336))
@@ -21,6 +20,25 @@ DECODING_SHAPE = (16, 14336)
 STANDARD_SHAPES = (*ALIGNED_SHAPES, ODD_SHAPE, DECODING_SHAPE)
 
 Arrays = dict[str, Any]
+Run = Callable[[], Arrays]
+
+
+def bind_op(op: Any, arrays: Arrays, **options: Any) -> Run:
+    """Any op's forward call, which gives y; or with a dy its backward, which gives gradients by their inputs' names."""
+    if "dy" not in arrays:
+        return lambda: {"y": op(**arrays, **options)}
+
+    def run() -> Arrays:
+        grads = vars(op.backward(**arrays, **options))
+        grads = grads | dict(grads.get("parameters") or {})
+        return {name: grads[name] for name in arrays if grads.get(name) is not None}
+
+    return run
+
+
+def path(*parts: Any) -> str:
+    """A case's name, from the parts that are not empty."""
+    return "/".join(map(str, filter(None, parts)))
 
 
 @dataclass(frozen=True)
@@ -34,10 +52,11 @@ class Call:
     limit: float | None = None
     row_scale: bool = True
     bias: bool = False
+    view: str | None = None  # How x lies in memory: "sliced" from wider rows, at an odd "offset", or "transposed".
 
     @property
     def name(self) -> str:
-        parts = (
+        return path(
             "x".join(map(str, self.shape)),
             "bwd" if self.backward else "fwd",
             self.dtype != torch.bfloat16 and str(self.dtype).removeprefix("torch."),
@@ -46,8 +65,8 @@ class Call:
             self.limit and "limit",
             not self.row_scale and "noscale",
             self.bias and "bias",
+            self.view,
         )
-        return "/".join(filter(None, parts))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -55,7 +74,6 @@ class Call:
 
     @property
     def traffic(self) -> int:
-        """Each input read once and each output written once."""
         rows, width = self.shape
         y_row = width * self.dtype.itemsize
         x_row = y_row * (2 if self.op in reference.GATED else 1)
@@ -73,53 +91,26 @@ class Call:
             (self.bias, "bias", (x_width,), self.dtype),
             (self.row_scale, "row_scale", (rows,), torch.float32),
         )
-        return {name: bench.random(name, shape, dtype, device) for present, name, shape, dtype in wanted if present}
+        arrays = {name: bench.random(name, shape, dtype, device) for present, name, shape, dtype in wanted if present}
+        buffer = partial(bench.random, "x", dtype=self.dtype, device=device)
+        if self.view == "sliced":
+            arrays["x"] = buffer((rows, x_width + 192))[:, 64 : 64 + x_width]
+        elif self.view == "offset":
+            arrays["x"] = buffer((rows * x_width + 1,))[1:].view(rows, x_width)
+        elif self.view == "transposed":
+            arrays["x"] = buffer((x_width, rows)).T
+        return arrays
 
-    def check(self, arrays: Arrays, results: Arrays, *, peer: bool = False) -> None:
+    def check(self, arrays: Arrays, results: Arrays, peer: bool = False) -> None:
         """Compare `results` (y, or gradients under their inputs' names) with float64 on a sample of rows."""
         rows = sample_rows(len(arrays["x"]), arrays["x"].device)
-        compare = partial(check_norm, dtype=self.dtype) if peer else check_elements
         for name, expected in reference.results(self.op, arrays, rows, **self.options).items():
             got = torch.as_tensor(results[name])
             if name == "bias":
-                compare("dbias", got, reference.bias_gradient(self.op, arrays, **self.options))
+                compare(name, got, reference.bias_gradient(self.op, arrays, **self.options), peer, self.dtype)
             else:
-                compare(name if name == "y" else f"d{name}", got[rows], expected)
+                compare(name, got[rows], expected, peer, self.dtype)
 
-    def bind(self, arrays: Arrays) -> Callable[[], Arrays]:
-        """This call of cupy_act, on those arrays."""
+    def bind(self, arrays: Arrays) -> Run:
         op = getattr(ca, self.op.removesuffix(".gated"))
-        op = op.gated() if self.op.endswith(".gated") else op
-        keywords = {**arrays, **self.options}
-        positional = [keywords.pop(name) for name in ("dy", "x", "up") if name in keywords]
-        if not self.backward:
-            return lambda: {"y": op(*positional, **keywords)}
-
-        def run() -> Arrays:
-            grads = op.backward(*positional, **keywords)
-            return {name: getattr(grads, name) for name in arrays if name != "dy"}
-
-        return run
-
-
-def ours(bench: Bench, call: Call) -> Contender:
-    def prepare() -> Trial:
-        arrays = call.arrays(bench)
-        return Trial(call.bind(arrays), partial(call.check, arrays))
-
-    def preload() -> None:
-        # Makes the context, imports CuPy, and loads the kernels that the checks run.
-        tiny = replace(call, shape=(8, 64))
-        arrays = tiny.arrays(bench)
-        tiny.check(arrays, tiny.bind(arrays)())
-
-    return Contender(OURS, prepare, compile_seconds=0.25, compile_key=call, preload=preload)
-
-
-def timed_case(
-    bench: Bench, call: Call, targets: tuple[Target, ...], peers: tuple[Contender, ...] = (), prefix: str = ""
-) -> Case:
-    measure = partial(bench.device_time, traffic=call.traffic)
-    return Case(
-        prefix + call.name, ours(bench, call), measure, peers, targets, traffic=call.traffic, rounds=bench.rounds
-    )
+        return bind_op(op.gated() if self.op.endswith(".gated") else op, arrays, **self.options)

@@ -18,8 +18,8 @@ from unittest import mock
 
 from cupy_act._cuda.gpu import gpu
 
-from .activation import Call, ours
 from .bench import Bench
+from .cases import preload
 from .harness import OURS, Case, judge, run_contenders
 from .warmup import become_worker, end
 
@@ -62,7 +62,7 @@ def _work(bench: Bench, cases: list[Case], pipe: Connection, lock: Path) -> None
     with contextlib.suppress(Exception):  # As in `rehearse`.
         if not bench.smoke:
             _silence_rehearsals(bench)
-        ours(bench, Call("swiglu", (8, 64), backward=True, bias=True)).preload()
+        preload(bench)
     while True:
         pipe.send(None)
         case = cases[pipe.recv()]

@@ -62,6 +62,11 @@ def at_most(value: float) -> Target:
     return Target("value", value)
 
 
+def near(microseconds: float) -> Target:
+    """Within 5%, or 0.2 microseconds, of a time that is known but not measured here."""
+    return at_most(round(max(1.05 * microseconds, microseconds + 0.2), 2))
+
+
 @dataclass(frozen=True)
 class Case:
     name: str

@@ -107,7 +107,7 @@ def wall_microseconds(run: Callable[[], Any], seconds: float, min_calls: int) ->
 
 
 def _nbytes(results: dict[str, Any]) -> int:
-    return sum(array.nbytes for array in results.values())
+    return sum(array.nbytes for array in results.values() if array is not None)
 
 
 def _cupy_pool_bytes() -> int:

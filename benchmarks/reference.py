@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from .check import pieces
+
 UNARY = {
     "silu": F.silu,
     "quick_gelu": lambda a: a * torch.sigmoid(1.702 * a),
@@ -69,7 +71,5 @@ def results(op, arrays, rows, **options):
 
 
 def bias_gradient(op, arrays, **options):
-    """dbias needs every row: a block at a time, to bound the memory."""
-    rows, width = arrays["x"].shape
-    step = max((1 << 25) // width, 1)
-    return sum(results(op, arrays, slice(row, row + step), **options)["bias"] for row in range(0, rows, step))
+    """dbias needs every row."""
+    return sum(results(op, arrays, rows, **options)["bias"] for rows in pieces(arrays["x"]))

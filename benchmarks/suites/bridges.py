@@ -26,18 +26,15 @@ def _bare(bench: Bench, call: Call) -> Contender:
     return Contender("bare", prepare, compile_seconds=0.5, compile_key=call)
 
 
-def _recorded(name: str, bench: Bench, call: Call, forward: Forward) -> Contender:
+def _recorded(bench: Bench, call: Call, forward: Forward) -> Contender:
     """A forward call that autograd records."""
 
     def prepare() -> Trial:
         arrays = call.arrays(bench)
         leaves = leaves_of(arrays)
-        return Trial(
-            lambda: {"y": forward(**leaves)},
-            lambda results: call.check(arrays, {"y": results["y"].detach()}, peer=name != OURS),
-        )
+        return Trial(lambda: {"y": forward(**leaves)}, lambda results: call.check(arrays, {"y": results["y"].detach()}))
 
-    return Contender(name, prepare)
+    return Contender(OURS, prepare)
 
 
 def cases(bench: Bench) -> Iterator[Case]:
@@ -51,9 +48,8 @@ def cases(bench: Bench) -> Iterator[Case]:
     def compiled(**arrays):
         return peers.compiled(autograd.swiglu, bench.smoke)(**arrays)
 
-    for call in (WIDE, *(Call("swiglu", shape, backward=True) for shape in ALIGNED_SHAPES[1:3]), DENSE):
-        yield beside_bare("autograd", call, ours_step(OURS, bench, call, lambda: autograd.swiglu))
     for call in (WIDE, DENSE):
+        yield beside_bare("autograd", call, ours_step(OURS, bench, call, lambda: autograd.swiglu))
         ours = ours_step(OURS, bench, call, lambda: compiled, **peers.compiler_warmup(bench, ("compiled", call)))
         yield beside_bare("compiled", call, ours)
     forward = replace(WIDE, backward=False)
@@ -64,7 +60,6 @@ def cases(bench: Bench) -> Iterator[Case]:
     yield timed(f"jax.grad/{WIDE.name}", ours, fusion, times_fastest_peer(0.5))
 
     kept = partial(Case, targets=(at_most(0),), unit="MB")
-    eager = _recorded("eager", bench, forward, lambda **arrays: peers.swiglu_forward(**arrays)["y"])
-    yield kept("kept/autograd", _recorded(OURS, bench, forward, autograd.swiglu), bench.kept_memory, (eager,))
-    yield kept("kept/compiled", _recorded(OURS, bench, forward, compiled), bench.kept_memory)
+    yield kept("kept/autograd", _recorded(bench, forward, autograd.swiglu), bench.kept_memory)
+    yield kept("kept/compiled", _recorded(bench, forward, compiled), bench.kept_memory)
     yield kept("kept/jax.vjp", xla.residuals(OURS, bench, forward, xla.swiglu), lambda run: run()["megabytes"])

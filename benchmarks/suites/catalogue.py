@@ -1,27 +1,20 @@
-"""Every op, forward and backward, with and without `row_scale`."""
+"""Every op, forward and backward. The gated ones have a `row_scale`."""
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
 
-from .. import reference
-from ..activation import ALIGNED_SHAPES, Call, timed_case
+from ..activation import ALIGNED_SHAPES, Call
 from ..bench import Bench
-from ..harness import Case, Contender, Trial, share_of_limit
+from ..cases import contender, timed
+from ..harness import Case, share_of_limit
+from ..reference import GATED, UNARY
 
-
-def _eager(bench: Bench, call: Call) -> Contender:
-    def prepare() -> Trial:
-        arrays = call.arrays(bench)
-        return Trial(lambda: {"y": reference.UNARY[call.op](arrays["x"])}, partial(call.check, arrays, peer=True))
-
-    return Contender("eager", prepare)
+ONE_EAGER_KERNEL = UNARY.keys() - {"quick_gelu", "squared_relu"}  # Only these are worth a comparison.
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    ops = [*reference.UNARY, *reference.GATED]
-    for op, backward, row_scale in itertools.product(ops, (False, True), (True, False)):
-        call = Call(op, ALIGNED_SHAPES[0], backward, row_scale=row_scale)
-        # Only here is eager PyTorch mostly a single kernel, and so worth a comparison.
-        peers = (_eager(bench, call),) if op in reference.UNARY and not backward and not row_scale else ()
-        yield timed_case(bench, call, (share_of_limit(0.90),), peers, prefix=f"{op}/")
+    for op, backward in itertools.product((*UNARY, *GATED), (False, True)):
+        call = Call(op, ALIGNED_SHAPES[0], backward, row_scale=op in GATED)
+        eager = contender("eager", bench, call, lambda arrays, op=op: lambda: {"y": UNARY[op](arrays["x"])})
+        rivals = [eager] if op in ONE_EAGER_KERNEL and not backward else []
+        yield timed(bench, call, share_of_limit(0.90), rivals=rivals, name=f"{op}/{{}}")

@@ -4,20 +4,21 @@ causal-conv1d, vLLM and SGLang are not timed here. The best of their times on an
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import cupy_act as ca
 
-from ..activation import Arrays
+from ..activation import Arrays, Run, bind_op
 from ..bench import Bench
-from ..check import WrongResultError, check_elements, sample_rows
-from ..harness import OURS, Case, Contender, Target, Trial, at_most, share_of_limit, times_fastest_peer
+from ..cases import gpu_time, timed
+from ..check import WrongResultError, check_elements
+from ..harness import OURS, Case, Contender, Trial, near, share_of_limit, times_fastest_peer
+from .deltanet import evaluate, some_channels
 
 BATCH, TOKENS, CHANNELS, TAPS = 4, 4096, 8192, 4
 LAYERS = 48  # Steps rotate over their states, so that a state is not still in the cache.
@@ -26,10 +27,6 @@ DTYPE = torch.bfloat16
 PEERS = {"BSD/fwd": 204, "BSD/bwd": 428, "BDS/fwd": 184, "BDS/bwd": 274}
 STEP_BATCHES = (1, 64, 256)
 STEP_PEERS = {"B3D": (1.32, 4.30, 13.3), "BD3": (1.53, 5.2, 15.6), "BD4": (1.80, 8.2, 26.7)}
-
-
-def _near(peer: float) -> Target:
-    return at_most(round(max(1.05 * peer, peer + 0.2), 2))
 
 
 def _stored(bench: Bench, role: str, shape: tuple[int, ...], time_last: bool) -> torch.Tensor:
@@ -44,61 +41,46 @@ def _filter(bench: Bench, channels: int) -> Arrays:
     return {name: bench.random(name, shape, DTYPE) / 4 for name, shape in shapes.items()}
 
 
-def _formula(arrays: Arrays) -> torch.Tensor:
-    x, weight = arrays["x"], arrays["weight"]
-    line = torch.cat([arrays["history"][:, 1 - TAPS :], x], 1) if "history" in arrays else F.pad(x, (0, 0, TAPS - 1, 0))
-    return F.silu(sum(line[:, tap : tap + x.shape[1]] * weight[:, tap] for tap in range(TAPS)) + arrays["bias"])
+def _formula(x, weight, bias, history=None):
+    line = F.pad(x, (0, 0, TAPS - 1, 0)) if history is None else torch.cat([history[:, 1 - TAPS :], x], 1)
+    return F.silu(sum(line[:, tap : tap + x.shape[1]] * weight[:, tap] for tap in range(TAPS)) + bias)
 
 
-def _some_channels(name: str, array: torch.Tensor) -> torch.Tensor:
-    axis = 0 if name in ("weight", "bias") else 2
-    return array.index_select(axis, sample_rows(array.shape[axis], array.device))
-
-
-def _check(arrays: Arrays, results: Arrays) -> None:
+def _check(arrays: Arrays, results: Arrays, peer: bool = False) -> None:
     """`arrays` has a history as it was before the call."""
-    inputs = {name: _some_channels(name, array).double() for name, array in arrays.items()}
-    dy = inputs.pop("dy", None)
-    y, pull_back = torch.func.vjp(_formula, inputs)
-    for name, expected in ({"y": y} if dy is None else pull_back(dy)[0]).items():
-        check_elements(name, _some_channels(name, results[name]), expected)
+    part = {name: some_channels(name, array).double() for name, array in arrays.items()}
+    for name, expected in evaluate(_formula, **part).items():
+        check_elements(name, some_channels(name, results[name]), expected)
     if "history_out" in results:
-        line = torch.cat([arrays["history"], arrays["x"]], 1) if "history" in arrays else arrays["x"]
+        line = torch.cat([arrays["history"], arrays["x"]], 1)
         if not torch.equal(results["history_out"], line[:, -results["history_out"].shape[1] :]):
             raise WrongResultError("the new history is not the last inputs")
-
-
-def _timed(bench: Bench, name: str, prepare: Callable[[], Trial], traffic: int, *targets: Target) -> Case:
-    measure, ours = partial(bench.device_time, traffic=traffic), Contender(OURS, prepare, 1.0, name)
-    return Case(name, ours, measure, (), targets, traffic=traffic, rounds=bench.rounds)
 
 
 @dataclass(frozen=True)
 class Training:
     """Each layout is "BSD" or "BDS". The result has x's, unless `order` is "C"."""
 
+    name: str
     x: str
     dy: str | None = None
     order: str = "K"
     tokens: int = TOKENS
 
-    def prepare(self, bench: Bench) -> Trial:
+    check = staticmethod(_check)
+
+    @property
+    def traffic(self) -> int:
+        return BATCH * self.tokens * CHANNELS * DTYPE.itemsize * (3 if self.dy else 2)
+
+    def arrays(self, bench: Bench) -> Arrays:
         shape = (2, 19, 24) if bench.smoke else (BATCH, self.tokens, CHANNELS)
         layouts = {"x": self.x} | ({"dy": self.dy} if self.dy else {})
         arrays = {name: _stored(bench, name, shape, layout == "BDS") for name, layout in layouts.items()}
-        arrays |= _filter(bench, shape[2])
-        options: dict[str, Any] = {"order": self.order}
+        return arrays | _filter(bench, shape[2])
 
-        def run() -> Arrays:
-            if self.dy is None:
-                return {"y": ca.causal_conv1d(**arrays, **options)}
-            return vars(ca.causal_conv1d.backward(**arrays, **options))
-
-        return Trial(run, partial(_check, arrays))
-
-    def case(self, bench: Bench, name: str, *targets: Target) -> Case:
-        traffic = BATCH * self.tokens * CHANNELS * DTYPE.itemsize * (3 if self.dy else 2)
-        return _timed(bench, name, partial(self.prepare, bench), traffic, *targets)
+    def bind(self, arrays: Arrays) -> Run:
+        return bind_op(ca.causal_conv1d, arrays, order=self.order)
 
 
 def step(bench: Bench, layout: str, batch: int, with_slots: bool) -> Trial:
@@ -152,36 +134,36 @@ def _concatenation(bench: Bench) -> Trial:
     return Trial(lambda: torch.cat([arrays["history"][:, 16:], arrays["x"]], 1), check)
 
 
-def _steps(bench: Bench) -> Iterator[Case]:
-    for layout, times in STEP_PEERS.items():
-        for batch, peer in zip(STEP_BATCHES, times, strict=True):
-            traffic = batch * CHANNELS * DTYPE.itemsize * (10 if layout == "BD4" else 8)
-            name, prepare = f"step/{layout}/{batch}", partial(step, bench, layout, batch)
-            # Few calls would keep their states in the cache, so every step is timed as a small call.
-            measure = partial(bench.device_time, traffic=0)
-            plain = replace(_timed(bench, name, partial(prepare, False), traffic, _near(peer)), measure=measure)
-            yield plain
-            pooled = _timed(bench, f"{name}/slots", partial(prepare, True), traffic, times_fastest_peer(1.05))
-            yield replace(pooled, measure=measure, peers=(replace(plain.ours, name="no slots", compile_seconds=0.0),))
+def _steps(bench: Bench, layout: str, batch: int, peer: float) -> Iterator[Case]:
+    name, traffic = f"step/{layout}/{batch}", batch * CHANNELS * DTYPE.itemsize * (10 if layout == "BD4" else 8)
+    plain, pooled = (
+        Contender(OURS, partial(step, bench, layout, batch, slots), 1.0, (name, slots)) for slots in (False, True)
+    )
+    # Few calls would keep their states in the cache, so every step is timed as a small call.
+    case = partial(Case, measure=partial(bench.device_time, traffic=0), traffic=traffic, rounds=bench.rounds)
+    yield case(name, plain, targets=(near(peer),))
+    rival = replace(plain, name="no slots", compile_seconds=0.0)
+    yield case(f"{name}/slots", pooled, peers=(rival,), targets=(times_fastest_peer(1.05),))
 
 
 def cases(bench: Bench) -> Iterator[Case]:
     for name, peer in PEERS.items():
         layout, direction = name.split("/")
         shares = [share_of_limit(0.92 if direction == "fwd" else 0.88)] if layout == "BDS" else []
-        yield Training(layout, layout if direction == "bwd" else None).case(bench, name, _near(peer), *shares)
-    others = {
-        "BDS/fwd/4095_tokens": Training("BDS", tokens=4095),
-        "BDS/bwd/4095_tokens": Training("BDS", "BDS", tokens=4095),
-        "BDS/fwd/order_C": Training("BDS", order="C"),
-        "BDS/bwd/order_C": Training("BDS", "BSD", order="C"),
-        "BDS/bwd/dy_BSD": Training("BDS", "BSD"),
-        "BSD/bwd/dy_BDS": Training("BSD", "BDS"),
-    }
-    for name, call in others.items():
-        yield call.case(bench, name, share_of_limit(0.85))
-    yield from _steps(bench)
+        yield timed(bench, Training(name, layout, layout if direction == "bwd" else None), near(peer), *shares)
+    for job in (
+        Training("BDS/fwd/4095_tokens", "BDS", tokens=4095),
+        Training("BDS/bwd/4095_tokens", "BDS", "BDS", tokens=4095),
+        Training("BDS/fwd/order_C", "BDS", order="C"),
+        Training("BDS/bwd/order_C", "BDS", "BSD", order="C"),
+        Training("BDS/bwd/dy_BSD", "BDS", "BSD"),
+        Training("BSD/bwd/dy_BDS", "BSD", "BDS"),
+    ):
+        yield timed(bench, job, share_of_limit(0.85))
+    for layout, times in STEP_PEERS.items():
+        for batch, peer in zip(STEP_BATCHES, times, strict=True):
+            yield from _steps(bench, layout, batch, peer)
+    rivals, traffic = [Contender("cat alone", partial(_concatenation, bench))], 2 * TOKENS * CHANNELS * DTYPE.itemsize
     for name, in_place in (("history_4096", False), ("history_4096/in_place", True)):
-        traffic = 2 * TOKENS * CHANNELS * DTYPE.itemsize
-        case = _timed(bench, name, partial(long_history, bench, in_place), traffic, times_fastest_peer(1.05))
-        yield replace(case, peers=(Contender("cat alone", partial(_concatenation, bench)),))
+        mine = Contender(OURS, partial(long_history, bench, in_place), 1.0, name)
+        yield gpu_time(bench, name, mine, traffic, times_fastest_peer(1.05), rivals=rivals)

@@ -2,10 +2,9 @@
 
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,19 +12,18 @@ import torch.nn.functional as F
 
 import cupy_act as ca
 
-from ..activation import Arrays
+from ..activation import Arrays, Run, bind_op, path
 from ..bench import Bench
-from ..check import check_elements, check_norm, sample_rows
-from ..harness import OURS, Case, Contender, Target, Trial, at_most, share_of_limit, times_fastest_peer
-from ..peers import compiled, compiler_warmup, load
+from ..cases import contender, ours, timed, torch_compile, workspace
+from ..check import compare, sample_rows
+from ..harness import OURS, Case, Contender, at_most, share_of_limit, times_fastest_peer
+from ..peers import load, load_fla
 
 CONV, L2, GATED, DECAY = "causal_conv1d", "l2_norm", "gated_rms_norm", "decay_gate"
 BATCH, TOKENS, COLUMNS, TAPS = 2, 8192, 8192, 4  # For the norms that is 2^20 heads of 128.
 SEQUENCE_ENDS = (0.003, 0.06, 0.19, 0.2, 0.37, 0.61, 0.83, 1)  # Uneven, and on no tile's edge.
 DTYPE = torch.bfloat16
 EPS = 1e-6
-
-Run = Callable[[], Arrays]
 
 
 def _wide(x):
@@ -41,7 +39,7 @@ def _packed_conv(x, weight, bias, lengths):
     return torch.cat([_conv(sequence, weight, bias) for sequence in x.split(lengths, 1)], 1)
 
 
-def _l2_norm(x):
+def l2_norm(x):
     wide = _wide(x)
     return (wide * (wide.square().sum(-1, keepdim=True) + EPS).rsqrt()).to(x.dtype)
 
@@ -56,19 +54,21 @@ def _decay(x, a_log, dt_bias):
     return (-a_log.exp()[:, None] * steps).flatten(-2)
 
 
-FORMULAS = {CONV: _conv, L2: _l2_norm, GATED: _gated_norm, DECAY: _decay}
+FORMULAS = {CONV: _conv, L2: l2_norm, GATED: _gated_norm, DECAY: _decay}
 
 
-def _evaluate(formula: Callable[..., Any], inputs: Arrays, dy: torch.Tensor | None) -> Arrays:
+def evaluate(formula: Callable[..., Any], /, dy: torch.Tensor | None = None, **inputs: torch.Tensor) -> Arrays:
+    """y; or with a dy, the inputs' gradients."""
     if dy is None:
         return {"y": formula(**inputs)}
     _, pull_back = torch.func.vjp(lambda arrays: formula(**arrays), inputs)
     return pull_back(dy)[0]
 
 
-def _inputs(arrays: Arrays) -> Arrays:
-    """Those with a gradient."""
-    return {name: array for name, array in arrays.items() if name not in ("dy", "cu_seqlens")}
+def some_channels(name: str, array: torch.Tensor) -> torch.Tensor:
+    """Of any array of the convolution."""
+    axis = 0 if name in ("weight", "bias") else 2
+    return array.index_select(axis, sample_rows(array.shape[axis], array.device))
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,8 @@ class Call:
 
     @property
     def name(self) -> str:
-        width = self.op != CONV and str(self.width)
-        parts = (self.op, width, "bwd" if self.backward else "fwd", self.packed and "packed", self.sliced and "sliced")
-        return "/".join(filter(None, parts))
+        width, direction = self.op != CONV and self.width, "bwd" if self.backward else "fwd"
+        return path(self.op, width, direction, self.packed and "packed", self.sliced and "sliced")
 
     @property
     def traffic(self) -> int:
@@ -122,14 +121,15 @@ class Call:
         if self.packed:
             offsets = sorted({0, *(math.ceil(end * shape[1]) for end in SEQUENCE_ENDS)})
             arrays["cu_seqlens"] = torch.tensor(offsets, dtype=torch.int32, device=bench.device)
-        # Detached, as dynamo would guard on the shared buffer behind a view.
-        return {name: array.detach() for name, array in arrays.items()}
+        return arrays
+
+    def bind(self, arrays: Arrays) -> Run:
+        return bind_op(getattr(ca, self.op), arrays)
 
     def _sample(self, name: str, array: torch.Tensor) -> torch.Tensor:
         """A part that can be computed on its own: some channels, the last two heads, or some tokens."""
         if self.op == CONV:
-            axis = 0 if name in ("weight", "bias") else 2
-            return array.index_select(axis, sample_rows(array.shape[axis], array.device))
+            return some_channels(name, array)
         if self.op == DECAY:
             return array[-2:] if name == "a_log" else array[..., -2 * self.width :]
         return array if name == "weight" else array[:, sample_rows(array.shape[1], array.device)]
@@ -138,37 +138,13 @@ class Call:
         formula = FORMULAS[self.op]
         if self.packed:
             formula = partial(_packed_conv, lengths=arrays["cu_seqlens"].diff().tolist())
-        inputs = {name: self._sample(name, array).double() for name, array in _inputs(arrays).items()}
-        expected = _evaluate(formula, inputs, self._sample("dy", arrays["dy"]).double() if self.backward else None)
+        part = {name: self._sample(name, array).double() for name, array in arrays.items() if name != "cu_seqlens"}
+        expected = evaluate(formula, **part)
         if self.op == GATED and self.backward:  # This gradient sums over every token.
             pieces = zip(*(arrays[name].split(1024, 1) for name in ("dy", "x", "gate")), strict=True)
             expected["weight"] = sum((dy * _gated_norm(x.double(), gate, 1)).sum((0, 1, 2)) for dy, x, gate in pieces)
         for name, value in expected.items():
-            got, label = self._sample(name, results[name].detach()), name if name == "y" else f"d{name}"
-            if peer:
-                check_norm(label, got, value, DTYPE)
-            else:
-                check_elements(label, got, value)
-
-
-def _bind_ours(call: Call, arrays: Arrays) -> Run:
-    op, names = getattr(ca, call.op), list(_inputs(arrays))
-
-    def backward() -> Arrays:
-        grads = op.backward(**arrays)
-        return {name: getattr(grads, name) for name in names}
-
-    return backward if call.backward else lambda: {"y": op(**arrays)}
-
-
-@cache
-def _load_fla() -> None:
-    # What the warm-up's processes tune, they tune on a crowded GPU: keep their kernels but not their choices.
-    os.environ["FLA_CACHE_RESULTS"] = "0"
-    load("fla.modules")
-    # Every configuration is still tried. Triton would spend an eighth of a second on each of some 300.
-    brief = partial(load("triton.testing").do_bench, warmup=1, rep=3)
-    load("triton.runtime").driver.active.get_benchmarker = lambda: brief
+            compare(name, self._sample(name, results[name].detach()), value, peer)
 
 
 def _fla_conv(x, weight, bias, dy=None, cu_seqlens=None) -> Run:
@@ -219,71 +195,43 @@ def _fla_decay(x, a_log, dt_bias, dy=None) -> Run:
     return backward
 
 
-def _bind_fla(call: Call, arrays: Arrays) -> Run:
-    _load_fla()
-    return {CONV: _fla_conv, L2: _fla_l2_norm, GATED: _fla_gated_norm, DECAY: _fla_decay}[call.op](**arrays)
+def _recorded(bind: Callable[[Arrays], Run], arrays: Arrays) -> Run:
+    """On inputs that need their gradients, so that autograd keeps what backward would use."""
+    return bind({name: array.detach().requires_grad_() for name, array in arrays.items()})
 
 
-def _contender(
-    name: str, bench: Bench, call: Call, bind: Callable[[Call, Arrays], Run], grad: bool = False, **warmup: Any
-) -> Contender:
-    def prepare() -> Trial:
-        arrays = call.arrays(bench)
-        leaves = {key: array.detach().requires_grad_(grad) for key, array in _inputs(arrays).items()}
-        return Trial(bind(call, arrays | leaves), partial(call.check, arrays, peer=bind is not _bind_ours))
+def _fla(bench: Bench, call: Call, recorded: bool = False) -> tuple[Contender, ...]:
+    def bind(arrays: Arrays) -> Run:
+        load_fla()
+        return {CONV: _fla_conv, L2: _fla_l2_norm, GATED: _fla_gated_norm, DECAY: _fla_decay}[call.op](**arrays)
 
-    return Contender(name, prepare, **{"compile_key": call} | warmup)
-
-
-def ours(bench: Bench, call: Call, grad: bool = False) -> Contender:
-    return _contender(OURS, bench, call, _bind_ours, grad, compile_seconds=2.0)
+    binding = partial(_recorded, bind) if recorded else bind
+    peer = contender("fla", bench, call, binding, compile_seconds=12.0, preload=load_fla)
+    return () if bench.smoke else (peer,)  # Its Triton kernels cannot run on the CPU.
 
 
-def _fla(bench: Bench, call: Call, grad: bool = False) -> tuple[Contender, ...]:
-    if bench.smoke:
-        return ()  # Its Triton kernels cannot run on the CPU.
-    return (_contender("fla", bench, call, _bind_fla, grad, compile_seconds=12.0, preload=_load_fla),)
-
-
-def torch_compile(bench: Bench, call: Call) -> Contender:
-    def bind(call: Call, arrays: Arrays) -> Run:
-        return partial(compiled(_evaluate, bench.smoke), FORMULAS[call.op], _inputs(arrays), arrays.get("dy"))
-
-    return _contender("torch.compile", bench, call, bind, **compiler_warmup(bench, call))
-
-
-def _timed(bench: Bench, call: Call, peers: tuple[Contender, ...], *targets: Target, suffix: str = "") -> Case:
-    measure = partial(bench.device_time, traffic=call.traffic)
-    mine = ours(bench, call)
-    return Case(call.name + suffix, mine, measure, peers, targets, traffic=call.traffic, rounds=bench.rounds)
-
-
-def _speed(bench: Bench) -> Iterator[Case]:
-    for packed in (False, True):
-        call = Call(CONV, packed=packed)
-        yield _timed(bench, call, _fla(bench, call), share_of_limit(0.88))
-    call = Call(CONV, backward=True)
-    yield _timed(bench, call, _fla(bench, call), share_of_limit(0.75), times_fastest_peer(0.333))
-    call = replace(call, packed=True)
-    yield _timed(bench, call, _fla(bench, call), share_of_limit(0.75))
-    for op, width, backward in itertools.product((L2, GATED), (64, 128, 256), (False, True)):
-        call = Call(op, backward, width)
-        yield _timed(bench, call, _fla(bench, call), share_of_limit(0.93), times_fastest_peer(1.02))
-    for backward in (False, True):
-        call = Call(DECAY, backward)
-        yield _timed(bench, call, _fla(bench, call), share_of_limit(0.88))
+def compiled_peer(bench: Bench, call: Call) -> Contender:
+    return torch_compile(bench, call, evaluate, FORMULAS[call.op])
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    yield from _speed(bench)
-    calls = [Call(op, backward) for op in FORMULAS for backward in (False, True)]
-    for call in calls:  # Cases of their own, as the ratios above are to fla alone.
-        yield _timed(bench, call, (torch_compile(bench, call),), suffix="/compile")
-    for call in calls:
+    def beside_fla(call: Call, share: float, *ratio: float) -> Case:
+        return timed(bench, call, share_of_limit(share), *map(times_fastest_peer, ratio), rivals=_fla(bench, call))
+
+    yield from (beside_fla(Call(CONV, packed=packed), 0.88) for packed in (False, True))
+    yield beside_fla(Call(CONV, backward=True), 0.75, 0.333)
+    yield beside_fla(Call(CONV, backward=True, packed=True), 0.75)
+    # fla tunes anew for each width, which takes seconds.
+    for (op, width), backward in itertools.product(((L2, 128), (L2, 256), (GATED, 64), (GATED, 128)), (False, True)):
+        yield beside_fla(Call(op, backward, width), 0.93, 1.02)
+    yield from (beside_fla(Call(DECAY, backward), 0.88) for backward in (False, True))
+
+    for call in itertools.starmap(Call, itertools.product(FORMULAS, (False, True))):
+        # A case of its own, as the ratios above are to fla alone.
+        yield timed(bench, call, rivals=[compiled_peer(bench, call)], name="{}/compile")
         contiguous = replace(ours(bench, call), name="contiguous", compile_seconds=0.0)
-        yield _timed(bench, replace(call, sliced=True), (contiguous,), times_fastest_peer(1.05))
-    for op in FORMULAS:
-        call, sliced, nothing = Call(op), Call(op, sliced=True), (at_most(0),)
-        yield Case(f"{sliced.name}/copied", ours(bench, sliced), bench.device_memory, targets=nothing, unit="MB")
-        peers = _fla(bench, call, grad=True)
-        yield Case(f"{call.name}/kept", ours(bench, call, grad=True), bench.kept_memory, peers, nothing, unit="MB")
+        yield timed(bench, replace(call, sliced=True), times_fastest_peer(1.05), rivals=[contiguous])
+    for call in map(Call, FORMULAS):
+        yield workspace(bench, f"{call.name}/sliced/copied", ours(bench, replace(call, sliced=True)), 0)
+        mine, rivals = contender(OURS, bench, call, partial(_recorded, call.bind)), _fla(bench, call, recorded=True)
+        yield Case(f"{call.name}/kept", mine, bench.kept_memory, rivals, (at_most(0),), unit="MB")

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 
 import cupy_act as ca
 
-from .. import peers
-from ..activation import Arrays
+from ..activation import Arrays, Run, path
 from ..bench import Bench
+from ..cases import contender, ours, torch_compile
 from ..check import check_norm
-from ..harness import OURS, Case, Contender, Trial, times_fastest_peer
+from ..harness import Case, times_fastest_peer
 
 SEED, COUNT = 0, 42
 KINDS = ("ordinary", "tiny slabs", "huge")  # Of shape. Each op gets each in turn.
@@ -90,14 +90,13 @@ class Draw:
 
     @property
     def name(self) -> str:
-        parts = (
+        return path(
             f"draw/{self.op}/{'x'.join(map(str, self.shape))}/{'bwd' if self.backward else 'fwd'}",
             self.order != (0, 1, 2) and f"order{''.join(map(str, self.order))}",
             self.gap and f"gap{self.gap}",
             self.live is not None and f"live{self.live:.0%}",
             self.op == "causal_conv1d" and f"history{self.history}",
         )
-        return "/".join(filter(None, parts))
 
     def arrays(self, bench: Bench) -> Arrays:
         slabs, rows, width = shape = tuple(min(size, 6) for size in self.shape) if bench.smoke else self.shape
@@ -126,10 +125,12 @@ class Draw:
             arrays["row_counts"] = (shares * rows).round().clamp(max=rows).int().to(bench.device)
         if self.backward:
             arrays["dy"] = bench.random("dy", shape, torch.float32 if self.op == "decay_gate" else torch.bfloat16)
-        # Detached, as dynamo would guard on the shared buffer behind a view.
-        return {name: array.detach() for name, array in arrays.items()}
+        return arrays
 
-    def ours(self, arrays: Arrays) -> list[torch.Tensor]:
+    def bind(self, arrays: Arrays) -> Run:
+        return partial(self._run, arrays)
+
+    def _run(self, arrays: Arrays) -> list[torch.Tensor]:
         if self.op == "quantize":
             quantized = ca.identity.quantize(**arrays, format=ca.FP8(block="row"))
             return [quantized.data, quantized.scale]
@@ -139,7 +140,7 @@ class Draw:
             return [getattr(grads, name) for name in arrays if name not in ("dy", "row_counts")]
         return list(op(**arrays, return_history=True)) if self.op == "causal_conv1d" else [op(**arrays)]
 
-    def check(self, arrays: Arrays, results: list[torch.Tensor]) -> None:
+    def check(self, arrays: Arrays, results: list[torch.Tensor], peer: bool = False) -> None:
         for number, (got, expected) in enumerate(zip(results, formula(self.op, **arrays), strict=True)):
             if expected.float().any() or got.float().any():
                 check_norm(f"result {number}", got.float(), expected.float(), torch.bfloat16)
@@ -169,14 +170,10 @@ def draws() -> Iterator[Draw]:
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    def trial(draw: Draw, is_ours: bool) -> Trial:
-        arrays = draw.arrays(bench)
-        plain = formula if bench.smoke else peers.compiled(formula, bench.smoke)
-        run = partial(draw.ours, arrays) if is_ours else partial(plain, draw.op, **arrays)
-        return Trial(run, partial(draw.check, arrays))
-
     for draw in draws():
-        ours = Contender(OURS, partial(trial, draw, True), compile_seconds=0.5, compile_key=draw)
-        rival = Contender("torch.compile", partial(trial, draw, False), **peers.compiler_warmup(bench, draw))
+        rival = torch_compile(bench, draw, formula, draw.op)
+        if bench.smoke:  # Tracing every draw would be most of a smoke run.
+            rival = contender(rival.name, bench, draw, lambda arrays, op=draw.op: partial(formula, op, **arrays))
         measure = partial(bench.device_time, traffic=4 * math.prod(draw.shape))
-        yield Case(draw.name, ours, measure, (rival,), (times_fastest_peer(2),), rounds=bench.rounds, crew=True)
+        targets = (times_fastest_peer(2),)
+        yield Case(draw.name, ours(bench, draw), measure, (rival,), targets, rounds=bench.rounds, crew=True)

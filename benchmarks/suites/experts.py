@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
@@ -13,9 +13,10 @@ import cupy_act as ca
 from cupy_act.nn import GroupedMLP
 
 from .. import peers, reference
-from ..activation import Arrays
+from ..activation import Arrays, Run, bind_op
 from ..bench import Bench
-from ..check import check_elements, check_norm, sample_rows
+from ..cases import contender, timed, torch_compile
+from ..check import check_norm, compare, sample_rows
 from ..harness import OURS, Case, Contender, Trial, share_of_limit, times_fastest_peer
 
 BF16 = torch.bfloat16
@@ -69,24 +70,19 @@ class Grouped:
     experts: int
     skewed: bool
     backward: bool
-
-    plain = staticmethod(plain_grouped)
+    rows: int = ROWS
 
     @property
     def name(self) -> str:
         return f"grouped/{self.experts}/{'skewed' if self.skewed else 'even'}/{'bwd' if self.backward else 'fwd'}"
 
     @property
-    def compile_key(self) -> "Grouped":
-        return replace(self, skewed=False)
-
-    @property
     def traffic(self) -> int:
-        inputs = (ROWS + self.experts) * 4 * WIDTH + 4 * ROWS
-        return inputs * (1 + self.backward) + ROWS * 2 * WIDTH
+        inputs = (self.rows + self.experts) * 4 * WIDTH + 4 * self.rows
+        return inputs * (1 + self.backward) + self.rows * 2 * WIDTH
 
     def arrays(self, bench: Bench) -> Arrays:
-        rows, width, experts = (40, 16, 4) if bench.smoke else (ROWS, WIDTH, self.experts)
+        rows, width, experts = (40, 16, 4) if bench.smoke else (self.rows, WIDTH, self.experts)
         sizes = split(rows, [1 / (1 + rank) for rank in range(experts)]) if self.skewed else about_even(rows, experts)
         arrays = {
             "x": bench.random("x", (rows, 2 * width), BF16),
@@ -96,20 +92,21 @@ class Grouped:
         }
         return arrays | ({"dy": bench.random("dy", (rows, width), BF16)} if self.backward else {})
 
-    def bind(self, arrays: Arrays) -> Callable[[], Arrays]:
-        return _ours(arrays, self.backward)
+    def bind(self, arrays: Arrays) -> Run:
+        return bind_op(ca.swiglu, arrays)
 
-    def check(self, arrays: Arrays, results: Arrays, compare: Callable[..., None]) -> None:
+    def check(self, arrays: Arrays, results: Arrays, peer: bool = False) -> None:
         x, bias, sizes = arrays["x"], arrays["bias"], arrays["group_sizes"]
         by_row = {name: arrays[name] for name in ("x", "dy", "row_scale") if name in arrays}
         rows = sample_rows(len(x), x.device)
         sample = {name: array[rows] for name, array in by_row.items()}
         sample["x"] = sample["x"].double() + bias[experts_of_rows(sizes, len(x))[rows]]
         for name, expected in reference.results("swiglu", sample, slice(None)).items():
-            compare(name, results[name][rows], expected)
+            compare(name, results[name][rows], expected, peer)
         for expert in (0, len(bias) // 2, len(bias) - 1) if self.backward else ():
             own = {name: array.split(sizes.tolist())[expert] for name, array in by_row.items()}
-            compare("dbias", results["bias"][expert], reference.bias_gradient("swiglu", own | {"bias": bias[expert]}))
+            expected = reference.bias_gradient("swiglu", own | {"bias": bias[expert]})
+            compare("bias", results["bias"][expert], expected, peer)
 
 
 @dataclass(frozen=True)
@@ -119,15 +116,9 @@ class Slabs:
     padding: str
     backward: bool
 
-    plain = staticmethod(plain_slabs)
-
     @property
     def name(self) -> str:
         return f"slabs/{self.padding}/{'bwd' if self.backward else 'fwd'}"
-
-    @property
-    def compile_key(self) -> "Slabs":
-        return replace(self, padding="zero")
 
     @property
     def traffic(self) -> int:
@@ -145,48 +136,23 @@ class Slabs:
         }
         return arrays | ({"dy": bench.random("dy", (experts, rows, width // 2), BF16)} if self.backward else {})
 
-    def bind(self, arrays: Arrays) -> Callable[[], Arrays]:
+    def bind(self, arrays: Arrays) -> Run:
         if self.padding == "zero":
-            return _ours(arrays, self.backward)
+            return bind_op(ca.swiglu, arrays)
         x, scale = arrays["x"], arrays["row_scale"]
         if self.backward:
             out = ca.Grads(x=torch.zeros_like(x), row_scale=torch.zeros_like(scale))
         else:
             out = x.new_zeros((*x.shape[:2], x.shape[2] // 2))
-        return _ours(arrays | {"out": out, "padding": "keep"}, self.backward)
+        return bind_op(ca.swiglu, arrays, out=out, padding="keep")
 
-    def check(self, arrays: Arrays, results: Arrays, compare: Callable[..., None]) -> None:
+    def check(self, arrays: Arrays, results: Arrays, peer: bool = False) -> None:
         live = live_rows(arrays["row_counts"], arrays["x"].shape[1])
         rows = sample_rows(len(live), live.device)
         by_row = {name: arrays[name].flatten(0, 1) for name in ("x", "dy") if name in arrays}
         for name, expected in reference.results("swiglu", by_row | {"row_scale": arrays["row_scale"]}, rows).items():
             got = results[name].view(len(live), -1)[rows]
-            compare(name, got, expected.view(got.shape) * live[rows, None])
-
-
-def _ours(keywords: Arrays, backward: bool) -> Callable[[], Arrays]:
-    if backward:
-        return lambda: vars(ca.swiglu.backward(**keywords))
-    return lambda: {"y": ca.swiglu(**keywords)}
-
-
-def _kernel_case(bench: Bench, call: Grouped | Slabs, share: float) -> Case:
-    def prepare(bind: Callable[[Arrays], Callable[[], Arrays]], compare: Callable[..., None]) -> Trial:
-        # Detached, as dynamo would guard on the shared buffer behind a view.
-        arrays = {name: array.detach() for name, array in call.arrays(bench).items()}
-        return Trial(bind(arrays), partial(call.check, arrays, compare=compare))
-
-    def peer(function: Callable[[], Callable[..., Arrays]]) -> Callable[[], Trial]:
-        return partial(prepare, lambda arrays: partial(function(), **arrays), partial(check_norm, dtype=BF16))
-
-    ours = Contender(OURS, partial(prepare, call.bind, check_elements), compile_seconds=0.25, compile_key=call)
-    compiled = peer(partial(peers.compiled, call.plain, bench.smoke))
-    rivals = (
-        Contender("eager", peer(lambda: call.plain)),
-        Contender("torch.compile", compiled, **peers.compiler_warmup(bench, call.compile_key)),
-    )
-    measure = partial(bench.device_time, traffic=call.traffic)
-    return Case(call.name, ours, measure, rivals, (share_of_limit(share),), traffic=call.traffic, rounds=bench.rounds)
+            compare(name, got, expected.view(got.shape) * live[rows, None], peer)
 
 
 def plain_layer(x, group_sizes, probs, gate_up_proj, gate_up_proj_bias, down_proj, down_proj_bias):
@@ -247,7 +213,7 @@ class Layer:
 def _layer_cases(bench: Bench) -> Iterator[Case]:
     layer = cache(partial(Layer, bench))
 
-    def contender(name: str, forward: Callable[[Layer], torch.Tensor], backward: bool = True, **warmup) -> Contender:
+    def way(name: str, forward: Callable[[Layer], torch.Tensor], backward: bool = True, **warmup) -> Contender:
         def run() -> Arrays:
             return layer().with_gradients(forward(layer())) if backward else {"y": forward(layer())}
 
@@ -257,22 +223,26 @@ def _layer_cases(bench: Bench) -> Iterator[Case]:
         return layer.plain(peers.compiled(plain_layer, bench.smoke))
 
     rivals = (
-        contender("eager", partial(Layer.plain, function=plain_layer)),
-        contender("torch.compile", compiled, **peers.compiler_warmup(bench, "GroupedMLP")),
+        way("eager", partial(Layer.plain, function=plain_layer)),
+        way("torch.compile", compiled, **peers.compiler_warmup(bench, "GroupedMLP")),
     )
     keeping, recomputing = (partial(Layer.ours, recompute=recompute) for recompute in (False, True))
-    ours, better = contender(OURS, keeping, compile_seconds=1.0, compile_key="GroupedMLP"), (times_fastest_peer(0.99),)
+    ours, better = way(OURS, keeping, compile_seconds=1.0, compile_key="GroupedMLP"), (times_fastest_peer(0.99),)
     yield Case("layer/time", ours, bench.queued_time, rivals, better, rounds=bench.rounds)
     yield Case("layer/peak_memory", ours, bench.device_memory, rivals, better, unit="MB")
-    yield Case("layer/recompute/time", contender(OURS, recomputing), bench.queued_time, rounds=bench.rounds)
+    yield Case("layer/recompute/time", way(OURS, recomputing), bench.queued_time, rounds=bench.rounds)
     # The activation's input is twice as wide as its output, so two thirds stay.
-    ours, rival = contender(OURS, recomputing, backward=False), contender("recompute=False", keeping, backward=False)
+    ours, rival = way(OURS, recomputing, backward=False), way("recompute=False", keeping, backward=False)
     yield Case("layer/recompute/kept_memory", ours, bench.kept_memory, (rival,), (times_fastest_peer(0.67),), unit="MB")
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    for experts, skewed, backward in itertools.product((32, 256), (False, True), (False, True)):
-        yield _kernel_case(bench, Grouped(experts, skewed, backward), 0.83 if backward else 0.94)
+    def case(job: Grouped | Slabs, plain: Callable[..., Arrays], share: float) -> Case:
+        eager = contender("eager", bench, job, lambda arrays: partial(plain, **arrays))
+        return timed(bench, job, share_of_limit(share), rivals=(eager, torch_compile(bench, job, plain)))
+
+    for (experts, skewed), backward in itertools.product(((32, True), (256, False)), (False, True)):
+        yield case(Grouped(experts, skewed, backward), plain_grouped, 0.83 if backward else 0.94)
     for padding, backward in itertools.product(("keep", "zero"), (False, True)):
-        yield _kernel_case(bench, Slabs(padding, backward), 0.85 if padding == "keep" else 0.90)
+        yield case(Slabs(padding, backward), plain_slabs, 0.85 if padding == "keep" else 0.90)
     yield from _layer_cases(bench)

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 import cupy_act as ca
 
 from .. import peers, reference
-from ..activation import ALIGNED_SHAPES, Arrays
+from ..activation import ALIGNED_SHAPES, Arrays, Run, path
 from ..bench import Bench
+from ..cases import contender, ours, timed, workspace
 from ..check import WrongResultError, check_norm
-from ..harness import OURS, Case, Contender, Trial, at_most, share_of_limit
-from .fp8 import E4M3, LARGEST, timed_case
+from ..harness import Case, Contender, share_of_limit
+from .fp8 import E4M3, LARGEST, in_blocks
 from .routing import BF16, EXPERTS, chosen, plain_route
 
 SHAPES = NARROW, WIDE = ALIGNED_SHAPES[0], ALIGNED_SHAPES[3]
@@ -45,7 +46,7 @@ class Job:
     @property
     def name(self) -> str:
         parts = "x".join(map(str, self.shape)), self.op, "bwd" if self.backward else "fwd", self.bias and "bias"
-        return "/".join(filter(None, (*parts, self.kind, self.both and "both")))
+        return path(*parts, self.kind, self.both and "both")
 
     @property
     def options(self) -> dict[str, int]:
@@ -71,9 +72,8 @@ class Job:
 
     def arrays(self, bench: Bench) -> Arrays:
         rows, width = (TILE, TILE) if bench.smoke else self.shape  # The peers take whole blocks only.
-        # Detached, as dynamo would guard on the shared buffer behind a view.
         arrays = {
-            name: bench.random(name, shape, torch.float32 if name == "row_scale" else BF16).detach()
+            name: bench.random(name, shape, torch.float32 if name == "row_scale" else BF16)
             for name, shape in self.shapes(rows, width).items()
         }
         if self.op == "permute":
@@ -81,7 +81,10 @@ class Job:
             arrays["routing"] = ca.Routing(None, routing["rows"].int(), routing["choices"].int())
         return arrays
 
-    def ours(self, arrays: Arrays, fused: bool = True) -> Arrays:
+    def bind(self, arrays: Arrays, fused: bool = True) -> Run:
+        return partial(self._run, arrays, fused)
+
+    def _run(self, arrays: Arrays, fused: bool) -> Arrays:
         op, format, given = getattr(ca, self.op), FORMATS[self.kind][0], {**arrays, **self.options}
         formats = {"format": format} | ({"transposed": format} if self.both else {})
         formats |= {"quant_scale": TENSOR_SCALE} if self.kind == "nvfp4" else {}
@@ -105,7 +108,7 @@ class Job:
             return {"y": F.rms_norm(arrays["x"][rows].double(), weight.shape, weight, 1e-6)}
         return reference.results(self.op, arrays, rows, **self.options)
 
-    def check(self, arrays: Arrays, results: Arrays) -> None:
+    def check(self, arrays: Arrays, results: Arrays, peer: bool = False) -> None:
         """On the last tile of rows, which holds whole blocks of either direction."""
         rows, format = slice(-TILE, None), FORMATS[self.kind][0]
         exact = self.exact(arrays, rows)
@@ -138,9 +141,8 @@ class Job:
 
 
 def _plain_blocks(y):
-    blocks = y.float().unflatten(1, (-1, TILE))
-    scale = blocks.abs().amax(2, keepdim=True).clamp(min=1e-10) / LARGEST
-    return scale[..., 0], (blocks / scale).clamp(-LARGEST, LARGEST).to(E4M3).flatten(1)
+    results = in_blocks(y.float(), TILE)
+    return results["scale"], results["data"]
 
 
 def _quantizer(kind: str, device: str) -> Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]:
@@ -166,58 +168,44 @@ def _plain_step(quantizer, both, x, dy=None, row_scale=None):
     return results
 
 
-def _contender(
-    name: str, bench: Bench, job: Job, bind: Callable[[Arrays], Callable[[], Arrays]], **warmup
-) -> Contender:
-    def prepare() -> Trial:
-        arrays = job.arrays(bench)
-        return Trial(bind(arrays), partial(job.check, arrays))
-
-    return Contender(name, prepare, **{"compile_seconds": 0.6, "compile_key": job} | warmup)
-
-
-def _ours(bench: Bench, job: Job, fused: bool = True) -> Contender:
-    return _contender(OURS if fused else "two steps", bench, job, lambda arrays: partial(job.ours, arrays, fused))
-
-
 def _compiled(bench: Bench, job: Job) -> Contender:
     """Both are under torch.compile: plain PyTorch for blocks of 128, and torchao's quantisers for the others."""
 
-    def bind(arrays: Arrays) -> Callable[[], Arrays]:
+    def bind(arrays: Arrays) -> Run:
         step = peers.compiled(_plain_step, bench.smoke)
         return partial(step, _quantizer(job.kind, bench.device), job.both, **arrays)
 
     name = "torch.compile" if job.kind == "block128" else "torchao"
-    return _contender(name, bench, job, bind, **peers.compiler_warmup(bench, job))
+    return contender(name, bench, job, bind, **peers.compiler_warmup(bench, job))
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    def timed(job: Job, share: float | None = None, compiled: bool = False) -> Case:
-        rivals = [_ours(bench, job, fused=False)] if job.op != "identity" and job.shape != WIDE else []
+    def case(job: Job, share: float | None = None, compiled: bool = False) -> Case:
+        two_steps = contender("two steps", bench, job, partial(job.bind, fused=False), compile_seconds=0.6)
+        rivals = [two_steps] if job.op != "identity" and job.shape != WIDE else []
         rivals += [_compiled(bench, job)] if compiled and job.shape == NARROW else []  # It takes seconds a case.
-        targets = [share_of_limit(share)] if share else []
-        return timed_case(bench, job.name, _ours(bench, job), job.traffic, *targets, rivals=rivals)
+        return timed(bench, job, *([share_of_limit(share)] if share else []), rivals=rivals)
 
     for shape in SHAPES:
         for kind in ("block128", "mxfp8"):
             job = Job("swiglu", shape, kind, both=True)
-            yield timed(job, 0.92, compiled=True)
-            yield timed(replace(job, backward=True), 0.90, compiled=True)
-            yield timed(replace(job, op="identity"), 0.90, compiled=True)
-            yield timed(replace(job, backward=True, both=False), 0.95, compiled=kind == "block128")
+            yield case(job, 0.92, compiled=True)
+            yield case(replace(job, backward=True), 0.90, compiled=True)
+            yield case(replace(job, op="identity"), 0.90, compiled=True)
+            yield case(replace(job, backward=True, both=False), 0.95, compiled=kind == "block128")
         for kind in ("mxfp4", "nvfp4"):
-            yield timed(Job("swiglu", shape, kind), 0.88, compiled=True)
+            yield case(Job("swiglu", shape, kind), 0.88, compiled=True)
 
     for backward in (False, True):
-        yield timed(Job("swiglu", WIDE, "row", both=True, backward=backward))
-        yield timed(Job("swiglu_oai", ALIGNED_SHAPES[2], "mxfp8", both=True, backward=backward, bias=True))
-    yield timed(Job("identity", (14336, 4096), "128x128", both=True))
+        yield case(Job("swiglu", WIDE, "row", both=True, backward=backward))
+        yield case(Job("swiglu_oai", ALIGNED_SHAPES[2], "mxfp8", both=True, backward=backward, bias=True))
+    yield case(Job("identity", (14336, 4096), "128x128", both=True))
     for both in (False, True):
-        yield timed(Job("swiglu", NARROW, "block128", both, backward=True, bias=True))
-    yield timed(Job("permute", (131072, 2048), "block128"))
-    yield timed(Job("rms_norm", (16384, 4096), "block128"))
+        yield case(Job("swiglu", NARROW, "block128", both, backward=True, bias=True))
+    yield case(Job("permute", (131072, 2048), "block128"))
+    yield case(Job("rms_norm", (16384, 4096), "block128"))
 
     # A 16-bit y would take 134 MB, and dx twice that. Backward may keep partial sums.
     for backward in (False, True):
-        job, target = Job("swiglu", NARROW, "block128", True, backward), at_most(8 if backward else 0)
-        yield Case(f"{job.name}/memory", _ours(bench, job), bench.device_memory, targets=(target,), unit="MB")
+        job = Job("swiglu", NARROW, "block128", True, backward)
+        yield workspace(bench, f"{job.name}/memory", ours(bench, job), 8 if backward else 0)

@@ -1,8 +1,8 @@
 """What serving meets: mostly empty expert buffers, any order of axes, short odd rows and small calls."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,11 +10,12 @@ import torch.nn.functional as F
 
 import cupy_act as ca
 
-from .. import peers, reference
-from ..activation import Arrays, Call, ours
+from .. import reference
+from ..activation import Arrays, Call, Run, bind_op
 from ..bench import Bench
-from ..check import WrongResultError, check_elements, check_norm, sample_rows
-from ..harness import OURS, Case, Contender, Target, Trial, at_most, share_of_limit, times_fastest_peer
+from ..cases import contender, gpu_time, timed, torch_compile
+from ..check import WrongResultError, check_norm, compare, sample_rows
+from ..harness import OURS, Case, Contender, Target, Trial, at_most, near, share_of_limit, times_fastest_peer
 from . import fp8, sweep
 
 BF16 = torch.bfloat16
@@ -33,18 +34,6 @@ SERVING_PEERS = {
 }
 SMALL_PEERS = {(1024, 768): 1.57, (1024, 2048): 2.33, (128, 14336): 2.12}
 IMAGES, CHANNELS_LAST = (64, 256, 56, 56), (0, 2, 3, 1)
-
-Prepare = Callable[[], Trial]
-
-
-def near(microseconds: float) -> Target:
-    return at_most(round(max(1.05 * microseconds, microseconds + 0.2), 2))
-
-
-def _case(bench: Bench, name: str, mine: Prepare | Contender, traffic: int, *targets: Target, rivals=()) -> Case:
-    mine = mine if isinstance(mine, Contender) else Contender(OURS, mine, compile_seconds=0.4, compile_key=name)
-    measure = partial(bench.device_time, traffic=traffic)
-    return Case(name, mine, measure, tuple(rivals), targets, traffic=traffic or None, rounds=bench.rounds)
 
 
 @dataclass(frozen=True)
@@ -106,24 +95,23 @@ class Buffer:
 
 
 def _buffers(bench: Bench) -> Iterator[Case]:
-    def timed(buffer: Buffer, *targets: Target) -> Case:
+    def case(buffer: Buffer, *targets: Target) -> Case:
         mine = Contender(OURS, partial(buffer.prepare, bench), compile_seconds=0.4, compile_key=buffer.kind)
-        return _case(bench, f"slabs/{buffer.capacity}/{buffer.live}/{buffer.kind}", mine, buffer.traffic, *targets)
+        return gpu_time(bench, f"slabs/{buffer.capacity}/{buffer.live}/{buffer.kind}", mine, buffer.traffic, *targets)
 
     for (capacity, live), peer in SERVING_PEERS.items():
-        yield timed(Buffer("fp8", capacity, live), at_most(peer) if live == "skewed" else near(peer))
-    yield timed(Buffer("fp8/row", 512, "2%", width=14336))
-    yield timed(Buffer("fp8/row", 512, "100%", width=14336), STREAMS)
+        yield case(Buffer("fp8", capacity, live), at_most(peer) if live == "skewed" else near(peer))
+    yield case(Buffer("fp8/row", 512, "2%", width=14336))
+    yield case(Buffer("fp8/row", 512, "100%", width=14336), STREAMS)
     for kind in ("fwd", "bwd", "bwd/bias", "bwd/expert_bias"):
-        yield timed(Buffer(kind, 4096, "2%"))
-        yield from (timed(Buffer(kind, 4096, live), STREAMS) for live in ("skewed", "100%"))
+        yield case(Buffer(kind, 4096, "2%"))
+        yield from (case(Buffer(kind, 4096, live), STREAMS) for live in ("skewed", "100%"))
 
 
 def _tiny_slabs(bench: Bench) -> Case:
     call = Call("swiglu", (16384, 2048), backward=True, row_scale=False, bias=True)
 
-    def prepare(keyword: str) -> Trial:
-        arrays = call.arrays(bench)
+    def bind(keyword: str, arrays: Arrays) -> Run:
         ones = torch.ones(len(arrays["x"]), dtype=torch.int32, device=bench.device)
 
         def run() -> Arrays:
@@ -131,77 +119,74 @@ def _tiny_slabs(bench: Bench) -> Case:
             grads = ca.swiglu.backward(dy, x, bias=arrays["bias"], **{keyword: ones})
             return {"x": grads.x[:, 0], "bias": grads.bias}
 
-        return Trial(run, partial(call.check, arrays))
+        return run
 
-    counted, masked = partial(prepare, "row_counts"), Contender("row_mask", partial(prepare, "row_mask"))
-    return _case(bench, "slabs/16384x1/bwd/bias", counted, call.traffic, times_fastest_peer(1.05), rivals=[masked])
-
-
-def _stored(bench: Bench, role: str, shape: tuple[int, ...], order: tuple[int, ...]) -> torch.Tensor:
-    """With the axes in that order in memory."""
-    dense = bench.random(role, tuple(min(shape[axis], 6) if bench.smoke else shape[axis] for axis in order), BF16)
-    return dense.permute([order.index(axis) for axis in range(len(order))]).detach()
+    counted, masked = (contender(OURS, bench, call, partial(bind, keyword)) for keyword in ("row_counts", "row_mask"))
+    rivals = [replace(masked, name="row_mask")]
+    return gpu_time(bench, "slabs/16384x1/bwd/bias", counted, call.traffic, times_fastest_peer(1.05), rivals=rivals)
 
 
-def _silu_gradient(**keywords: object) -> torch.Tensor:
-    return ca.silu.backward(**keywords).x
+@dataclass(frozen=True)
+class Silu:
+    label: str
+    shape: tuple[int, ...]
+    stored: tuple[int, ...]  # The order of the axes in memory.
+    order: str = "C"
+    backward: bool = False
+    bias: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"silu/{self.label}/{self.order}/{'bwd' if self.backward else 'fwd'}{'/bias' * self.bias}"
+
+    @property
+    def traffic(self) -> int:
+        return (4 + 2 * self.backward) * math.prod(self.shape)
+
+    def arrays(self, bench: Bench) -> Arrays:
+        dense = tuple(min(self.shape[axis], 6) if bench.smoke else self.shape[axis] for axis in self.stored)
+        axes = [self.stored.index(axis) for axis in range(len(dense))]
+        arrays = {role: bench.random(role, dense, BF16).permute(axes) for role in ("dy", "x")[not self.backward :]}
+        return arrays | ({"bias": bench.random("bias", arrays["x"].shape[-1:], BF16)} if self.bias else {})
+
+    def bind(self, arrays: Arrays) -> Run:
+        return bind_op(ca.silu, arrays, order=self.order)
+
+    def check(self, arrays: Arrays, results: Arrays, peer: bool = False) -> None:
+        x, name = arrays["x"], "x" if self.backward else "y"
+        got = results[name]
+        if not (got.stride() == x.stride() if self.order == "K" else got.is_contiguous()):
+            raise WrongResultError(f"the result has strides {got.stride()}")
+        ends = {role: array[[0, -1]].reshape(-1, x.shape[-1]) for role, array in arrays.items() if role != "bias"}
+        expected = reference.results("silu", arrays | ends, slice(None))[name]
+        compare(name, got[[0, -1]].reshape(expected.shape), expected, peer)
 
 
-def _silu(bench: Bench, name: str, shape, stored, order: str, backward: bool, *targets: Target, bias=False) -> Case:
-    def prepare(is_ours: bool) -> Trial:
-        arrays = {role: _stored(bench, role, shape, stored) for role in ("dy", "x")[not backward :]}
-        x, more = arrays["x"], {"bias": bench.random("bias", arrays["x"].shape[-1:], BF16)} if bias else {}
-        if not is_ours:
-            run = partial(torch.ops.aten.silu_backward if backward else F.silu, *arrays.values())
-        elif backward:
-            run = partial(_silu_gradient, **arrays, **more, order=order)
-        else:
-            run = partial(ca.silu, x, **more, order=order)
-
-        def check(got: torch.Tensor) -> None:
-            if not (got.stride() == x.stride() if order == "K" else got.is_contiguous()):
-                raise WrongResultError(f"the result has strides {got.stride()}")
-            ends = {role: array[[0, -1]].reshape(-1, x.shape[-1]) for role, array in arrays.items()}
-            expected = reference.results("silu", ends | more, slice(None))["x" if backward else "y"]
-            compare = check_elements if is_ours else partial(check_norm, dtype=BF16)
-            compare("the result", got[[0, -1]].reshape(expected.shape), expected)
-
-        return Trial(run, check)
-
-    rivals = [Contender("eager", partial(prepare, False))] if order == "K" and not bias else []
-    name = f"silu/{name}/{order}/{'bwd' if backward else 'fwd'}{'/bias' * bias}"
-    return _case(bench, name, partial(prepare, True), (4 + 2 * backward) * math.prod(shape), *targets, rivals=rivals)
+def _eager_silu(arrays: Arrays) -> Run:
+    if "dy" in arrays:
+        return lambda: {"x": torch.ops.aten.silu_backward(arrays["dy"], arrays["x"])}
+    return lambda: {"y": F.silu(arrays["x"])}
 
 
-def _blocks_of(x: torch.Tensor) -> Arrays:
-    y = x.float().unflatten(1, (-1, 128))
-    scale = y.abs().amax(2, keepdim=True).clamp(min=1e-10) / fp8.LARGEST
-    return {"data": (y / scale).to(fp8.E4M3).flatten(1).contiguous(), "scale": scale[..., 0].contiguous()}
+class TransposedWeight(fp8.Job):
+    """Quantised as it is, with no activation."""
+
+    @property
+    def traffic(self) -> int:
+        return math.prod(self.shape) * (3 * 32 + 1) // 32
+
+    def arrays(self, bench: Bench) -> Arrays:
+        return Call("identity", self.shape, row_scale=False, view="transposed").arrays(bench)
+
+    def bind(self, arrays: Arrays) -> Run:
+        return partial(self.quantize, ca.identity, **arrays)
+
+    def check(self, arrays: Arrays, results: Arrays, peer: bool = False) -> None:
+        super().check(arrays, results, op="identity")
 
 
-def _transposed_weight(bench: Bench) -> Case:
-    rows, width = 8192, 28672
-
-    def prepare(function: Callable[[], Callable[[torch.Tensor], Arrays]]) -> Trial:
-        x = bench.random("x", (256, 6) if bench.smoke else (width, rows), BF16).T.detach()
-
-        def check(results: Arrays) -> None:
-            some = sample_rows(len(x), x.device)
-            y, scale = x[some].double().unflatten(1, (-1, 128)), results["scale"][some].double()[..., None]
-            codes = results["data"].view(torch.uint8)[some].view(fp8.E4M3).float().view(y.shape)
-            is_close = (codes * scale - y).abs() <= 1.001 * (2**-4 * y.abs() + 2**-10 * scale)
-            if not (is_close.all() and torch.allclose(scale * fp8.LARGEST, y.abs().amax(2, keepdim=True), rtol=1e-4)):
-                raise WrongResultError("data and scale do not stand for x")
-
-        return Trial(partial(function(), x), check)
-
-    def quantize(x: torch.Tensor) -> Arrays:
-        return vars(ca.identity.quantize(x, format=ca.FP8()))
-
-    name, compiled = f"identity/{rows}x{width}/fp8/transposed", partial(peers.compiled, _blocks_of, bench.smoke)
-    rival = Contender("torch.compile", partial(prepare, compiled), **peers.compiler_warmup(bench, name))
-    traffic = rows * (3 * width + width // 32)
-    return _case(bench, name, partial(prepare, lambda: quantize), traffic, at_most(400), STREAMS, rivals=[rival])
+def _row_major_blocks(x: torch.Tensor) -> Arrays:
+    return {name: array.contiguous() for name, array in fp8.in_blocks(x.float(), 128).items()}
 
 
 def cases(bench: Bench) -> Iterator[Case]:
@@ -209,23 +194,21 @@ def cases(bench: Bench) -> Iterator[Case]:
     yield _tiny_slabs(bench)
 
     for backward in (False, True):
-        yield _silu(bench, "channels_last", IMAGES, CHANNELS_LAST, "K", backward, times_fastest_peer(1.05), STREAMS)
-        yield _silu(bench, "channels_last", IMAGES, CHANNELS_LAST, "K", backward, STREAMS, bias=True)
-        yield _silu(bench, "channels_last", IMAGES, CHANNELS_LAST, "C", backward, STREAMS)
-    yield _silu(bench, "three_channels", (512, 3, 224, 224), CHANNELS_LAST, "C", False, STREAMS)
+        job = Silu("channels_last", IMAGES, CHANNELS_LAST, "K", backward)
+        yield timed(bench, job, times_fastest_peer(1.05), STREAMS, rivals=[contender("eager", bench, job, _eager_silu)])
+        yield from (timed(bench, other, STREAMS) for other in (replace(job, bias=True), replace(job, order="C")))
+    yield timed(bench, Silu("three_channels", (512, 3, 224, 224), CHANNELS_LAST), STREAMS)
     for stored in ((0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0)):
-        yield _silu(bench, f"stored{''.join(map(str, stored))}", (200, 520, 1000), stored, "C", False, STREAMS)
-    yield _transposed_weight(bench)
+        yield timed(bench, Silu(f"stored{''.join(map(str, stored))}", (200, 520, 1000), stored), STREAMS)
+    weight = TransposedWeight((8192, 28672), "block128")
+    rivals = [torch_compile(bench, weight, _row_major_blocks)]
+    yield timed(bench, weight, at_most(400), STREAMS, rivals=rivals, name="identity/8192x28672/fp8/transposed")
 
-    points = []
-    for rows in (21697, 16384):  # each column starts off a vector, or on one
-        points += [sweep.Point("swiglu", (rows, 3072), view="transposed", **kind) for kind in sweep.KINDS]
-    for width in (17, 33, 65):
-        points += [sweep.Point("swiglu", (40_000_000 // width, width), **kind) for kind in sweep.KINDS]
-    for point in points:
-        yield _case(bench, point.name, ours(bench, point), point.traffic, STREAMS)
-    job = fp8.Job((3000, 17001), "row")
-    yield _case(bench, f"fp8/{job.name}", fp8.ours(bench, job), job.traffic, STREAMS)
+    for kind in sweep.KINDS:
+        # Each column starts off a vector, or on one.
+        calls = [Call("swiglu", (rows, 3072), view="transposed", **kind) for rows in (21697, 16384)]
+        calls += [Call("swiglu", (40_000_000 // width, width), **kind) for width in (17, 33, 65)]
+        yield from (timed(bench, call, STREAMS, name="swiglu/{}") for call in calls)
+    yield timed(bench, fp8.Job((3000, 17001), "row"), STREAMS, name="fp8/{}")
     for shape, peer in SMALL_PEERS.items():
-        call = Call("swiglu", shape, row_scale=False)
-        yield _case(bench, f"swiglu/{call.name}", ours(bench, call), call.traffic, near(peer))
+        yield timed(bench, Call("swiglu", shape, row_scale=False), near(peer), name="swiglu/{}")

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from ..activation import STANDARD_SHAPES, Call, ours
+from ..activation import STANDARD_SHAPES, Call
 from ..bench import Bench
+from ..cases import ours
 from ..harness import Case, at_most
 
 # Workspaces grow with the rows or with the width, so try an extreme of each too.

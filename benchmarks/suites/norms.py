@@ -1,48 +1,36 @@
 """The RMS norm and Mamba-2's in bfloat16 at a model's widths, beside F.rms_norm, Liger and fla; and other layouts.
 
 A peer's backward is given the scale of each row that its forward would have saved, where ours computes it again.
-fla's kernels for these norms are not tuned at run time. Its autotuner is cut short all the same, as in `deltanet`.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import cupy_act as ca
 
-from ..activation import Arrays
+from ..activation import Arrays, Run, bind_op, path
 from ..bench import Bench
-from ..check import check_elements, check_norm, sample_rows
-from ..harness import OURS, Case, Contender, Target, Trial, at_most, share_of_limit, times_fastest_peer
-from ..peers import compiled, compiler_warmup, load
-from .deltanet import _evaluate, _load_fla
+from ..cases import contender, timed, torch_compile
+from ..check import compare, pieces, sample_rows
+from ..harness import Case, Contender, Target, at_most, share_of_limit, times_fastest_peer
+from ..peers import load, load_fla
+from .deltanet import DTYPE, EPS, L2, evaluate, l2_norm
 
-RMS, MAMBA, L2 = "rms_norm", "mamba2_norm", "l2_norm"
+RMS, MAMBA = "rms_norm", "mamba2_norm"
 WIDTHS = (1024, 4096, 5120, 16384)
 ELEMENTS = 1 << 27
-DTYPE = torch.bfloat16
-EPS = 1e-6
-
-Run = Callable[[], Arrays]
 
 
-def _formula(x, gate=None, weight=None):
-    """The L2 norm where there is no weight."""
+def _rms_norm(x, weight, gate=None):
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if gate is not None:
         wide = wide * F.silu(gate.to(wide.dtype))
-    if weight is None:
-        return (wide * (wide.square().sum(-1, keepdim=True) + EPS).rsqrt()).to(x.dtype)
     return (wide * (wide.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight).to(x.dtype)
-
-
-def _inputs(arrays: Arrays) -> Arrays:
-    return {name: array for name, array in arrays.items() if name != "dy"}
 
 
 @dataclass(frozen=True)
@@ -61,8 +49,7 @@ class Call:
     @property
     def name(self) -> str:
         layout = self.groups and f"{self.groups}groups", self.transposed and "transposed"
-        size = "x".join(map(str, self.shape))
-        return "/".join(filter(None, (self.op, size, "bwd" if self.backward else "fwd", *layout)))
+        return path(self.op, "x".join(map(str, self.shape)), "bwd" if self.backward else "fwd", *layout)
 
     @property
     def traffic(self) -> int:
@@ -84,46 +71,28 @@ class Call:
             arrays["weight"] = bench.random("weight", (width,), DTYPE) / 4
         if self.groups:
             arrays = {name: array.unflatten(-1, (self.groups, -1)) for name, array in arrays.items()}
-        # Detached, as dynamo would guard on the shared buffer behind a view.
-        return {name: array.detach() for name, array in arrays.items()}
+        return arrays
+
+    def bind(self, arrays: Arrays) -> Run:
+        if self.op == MAMBA:
+            return bind_op(ca.gated_rms_norm, arrays, gate_before_norm=True)
+        return bind_op(getattr(ca, self.op), arrays)
 
     def check(self, arrays: Arrays, results: Arrays, peer: bool = False) -> None:
-        def exact(rows: Any) -> Arrays:
+        def exact(rows: torch.Tensor | slice) -> Arrays:
             part = {name: (array if name == "weight" else array[rows]).double() for name, array in arrays.items()}
-            return _evaluate(_formula, _inputs(part), part.get("dy"))
+            return evaluate(l2_norm if self.op == L2 else _rms_norm, **part)
 
-        count = len(arrays["x"])
-        sample = sample_rows(count, arrays["x"].device)
-        expected = exact(sample)
-        if "weight" in expected:  # This gradient sums over every row.
-            step = max((1 << 24) // self.width, 1)
-            expected["weight"] = sum(exact(slice(row, row + step))["weight"] for row in range(0, count, step))
-        for name, value in expected.items():
-            got, label = (
-                results[name] if name == "weight" else results[name][sample],
-                "y" if name == "y" else f"d{name}",
-            )
-            if peer:
-                check_norm(label, got, value, DTYPE)
+        sample = sample_rows(len(arrays["x"]), arrays["x"].device)
+        for name, expected in exact(sample).items():
+            if name == "weight":  # This gradient sums over every row.
+                compare(name, results[name], sum(exact(rows)[name] for rows in pieces(arrays["x"])), peer)
             else:
-                check_elements(label, got, value)
-
-
-def _ours(call: Call, arrays: Arrays) -> Run:
-    op = {RMS: ca.rms_norm, MAMBA: ca.gated_rms_norm, L2: ca.l2_norm}[call.op]
-    given = arrays | ({"gate_before_norm": True} if call.op == MAMBA else {})
-
-    def backward() -> Arrays:
-        grads = op.backward(**given)
-        return {name: getattr(grads, name) for name in _inputs(arrays)}
-
-    return backward if call.backward else lambda: {"y": op(**given)}
+                compare(name, results[name][sample], expected, peer)
 
 
 def _torch(call: Call, arrays: Arrays) -> Run:
     x, weight, dy = (arrays.get(name) for name in ("x", "weight", "dy"))
-    if call.op == L2:
-        return lambda: {"y": F.normalize(x, dim=-1)}
     shape = list(weight.shape)
     if dy is None:
         return lambda: {"y": F.rms_norm(x, shape, weight, EPS)}
@@ -144,7 +113,7 @@ def _liger(call: Call, arrays: Arrays) -> Run:
 
 
 def _fla(call: Call, arrays: Arrays) -> Run:
-    _load_fla()
+    load_fla()
     fla, shape = load("fla.modules.norm.layernorm_gated"), arrays["x"].shape
     flat = {name: array.flatten(0 if name == "weight" else 1) for name, array in arrays.items()}
     inputs = flat["x"], flat["weight"], None, EPS
@@ -156,51 +125,33 @@ def _fla(call: Call, arrays: Arrays) -> Run:
     def backward() -> Arrays:
         dx, dweight, _, dgate = fla.layer_norm_bwd(flat["dy"], *inputs, mean, scale, **options)
         grads = {"x": dx, "weight": dweight, "gate": dgate}
-        return {name: grads[name].view(array.shape) for name, array in _inputs(arrays).items()}
+        return {name: grads[name].view(array.shape) for name, array in arrays.items() if name != "dy"}
 
     return backward
 
 
-def _contender(name: str, bench: Bench, call: Call, bind: Callable[[Call, Arrays], Run], **warmup: Any) -> Contender:
-    def prepare() -> Trial:
-        arrays = call.arrays(bench)
-        return Trial(bind(call, arrays), partial(call.check, arrays, peer=bind is not _ours))
-
-    return Contender(name, prepare, **{"compile_key": call} | warmup)
-
-
 def _peers(bench: Bench, call: Call) -> Iterator[Contender]:
     if call.transposed:
-
-        def bind(call: Call, arrays: Arrays) -> Run:
-            return partial(compiled(_evaluate, bench.smoke), _formula, _inputs(arrays), arrays.get("dy"))
-
-        yield _contender("torch.compile", bench, call, bind, **compiler_warmup(bench, call))
+        yield torch_compile(bench, call, evaluate, _rms_norm)
         return
-    if call.op != MAMBA and not (bench.smoke and call.backward):
-        yield _contender("eager", bench, call, _torch)
+    if call.op == RMS and not (bench.smoke and call.backward):
+        yield contender("eager", bench, call, partial(_torch, call))
     if call.op == RMS and not bench.smoke:  # Triton's kernels cannot run on the CPU.
-        yield _contender("liger", bench, call, _liger, compile_seconds=2.0)
-    if call.op != L2 and not bench.smoke:
-        yield _contender("fla", bench, call, _fla, compile_seconds=2.0, preload=_load_fla)
-
-
-def _timed(bench: Bench, call: Call, *targets: Target) -> Case:
-    mine = _contender(OURS, bench, call, _ours, compile_seconds=0.5)
-    measure = partial(bench.device_time, traffic=call.traffic)
-    peers = tuple(_peers(bench, call))
-    return Case(call.name, mine, measure, peers, targets, traffic=call.traffic, rounds=bench.rounds)
+        yield contender("liger", bench, call, partial(_liger, call), compile_seconds=2.0)
+    if not bench.smoke:
+        yield contender("fla", bench, call, partial(_fla, call), compile_seconds=2.0, preload=load_fla)
 
 
 def cases(bench: Bench) -> Iterator[Case]:
+    def case(call: Call, *targets: Target) -> Case:
+        return timed(bench, call, *targets, rivals=_peers(bench, call))
+
     tie = times_fastest_peer(1.02)
     for op, width, backward in itertools.product((RMS, MAMBA), WIDTHS, (False, True)):
-        yield _timed(bench, Call(op, width, backward), share_of_limit(0.93), tie)
+        yield case(Call(op, width, backward), share_of_limit(0.93), tie)
     for backward in (False, True):
-        yield _timed(bench, Call(MAMBA, 4096, backward, groups=8), share_of_limit(0.93), tie)
-    for op in (RMS, MAMBA):
-        yield _timed(bench, Call(op, 4096, rows=8), tie)
-    yield _timed(bench, Call(L2, 1 << 26, rows=1), at_most(230))
+        yield case(Call(MAMBA, 4096, backward, groups=8), share_of_limit(0.93), tie)
+    yield from (case(Call(op, 4096, rows=8), tie) for op in (RMS, MAMBA))
+    yield timed(bench, Call(L2, 1 << 26, rows=1), at_most(230))
     for width, backward in ((128, False), (4096, False), (4096, True)):
-        call = Call(RMS, width, backward, transposed=True)
-        yield _timed(bench, call, share_of_limit(0.85), times_fastest_peer(2))
+        yield case(Call(RMS, width, backward, transposed=True), share_of_limit(0.85), times_fastest_peer(2))

@@ -2,20 +2,20 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 
 import cupy_act as ca
 
-from .. import peers
-from ..activation import ALIGNED_SHAPES, Arrays, Call, timed_case
+from ..activation import ALIGNED_SHAPES, Arrays, Run, bind_op
 from ..bench import Bench
-from ..check import check_elements, check_norm, sample_rows
-from ..harness import OURS, Case, Contender, Trial, share_of_limit, times_fastest_peer
+from ..cases import timed, torch_compile
+from ..check import check_elements, check_norm, pieces, sample_rows
+from ..harness import Case, share_of_limit, times_fastest_peer
+from .defined import beside_built_in
 
-SHAPE = ALIGNED_SHAPES[0]
+ROWS, WIDTH = ALIGNED_SHAPES[0]
 
 
 # The peers: each backward written out, so that the compiler sees dx and the sums together and saves nothing.
@@ -49,54 +49,42 @@ def gradients(op: str, math: torch.dtype, dy: torch.Tensor, x: torch.Tensor, **p
     return {"x": dx if math == torch.float64 else dx.to(x.dtype), **sums}
 
 
-def _backward_case(bench: Bench, op: str, per_column: bool) -> Case:
-    def arrays() -> Arrays:
-        rows, width = bench.size(*SHAPE)
-        shape = (width,) if per_column else (1,)
-        parameters = {name: 0.5 + bench.random(name, shape, torch.float32).abs() / 4 for name in BACKWARDS[op][1]}
+@dataclass(frozen=True)
+class Learned:
+    op: str
+    per_column: bool
+    rows: int = ROWS
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}/{'per_column' if self.per_column else 'one_value'}/bwd"
+
+    @property
+    def traffic(self) -> int:
+        return 3 * 2 * self.rows * WIDTH
+
+    def arrays(self, bench: Bench) -> Arrays:
+        rows, width = bench.size(self.rows, WIDTH)
+        shape = (width,) if self.per_column else (1,)
+        parameters = {name: 0.5 + bench.random(name, shape, torch.float32).abs() / 4 for name in BACKWARDS[self.op][1]}
         return {name: bench.random(name, (rows, width), torch.bfloat16) for name in ("dy", "x")} | parameters
 
-    def check(given: Arrays, results: Arrays) -> None:
-        rows = sample_rows(len(given["x"]), given["x"].device)
-        for name, expected in gradients(op, torch.float64, **given).items():
-            if name == "x":
-                check_elements("dx", results[name][rows], expected[rows])
-            else:
-                check_norm(f"d{name}", results[name], expected, torch.float16)  # One sum may cancel almost wholly.
+    def bind(self, arrays: Arrays) -> Run:
+        return bind_op(ca.get(self.op), arrays)
 
-    def ours() -> Trial:
-        given, backward = arrays(), ca.get(op).backward
-        return Trial(lambda: backward(**given), lambda grads: check(given, {"x": grads.x, **grads.parameters}))
+    def check(self, arrays: Arrays, results: Arrays, peer: bool = False) -> None:
+        def exact(rows: torch.Tensor | slice) -> Arrays:
+            return gradients(self.op, torch.float64, **arrays | {name: arrays[name][rows] for name in ("dy", "x")})
 
-    def compiled() -> Trial:
-        given = arrays()
-        return Trial(partial(peers.compiled(gradients, bench.smoke), op, torch.float32, **given), partial(check, given))
-
-    traffic, key = 3 * 2 * SHAPE[0] * SHAPE[1], (op, per_column)
-    return Case(
-        f"{op}/{'per_column' if per_column else 'one_value'}/bwd",
-        Contender(OURS, ours, compile_seconds=0.5, compile_key=key),
-        partial(bench.device_time, traffic=traffic),
-        (Contender("torch.compile", compiled, **peers.compiler_warmup(bench, key)),),
-        (share_of_limit(0.88), times_fastest_peer(1)),
-        traffic=traffic,
-        rounds=bench.rounds,
-    )
-
-
-def _spelled_out(bench: Bench, call: Call) -> Trial:
-    op, arrays = ca.define("spelled_out", lambda x, up: x * ca.math.sigmoid(x) * up), call.arrays(bench)
-
-    def backward() -> Arrays:
-        return {"x": op.backward(arrays["dy"], arrays["x"]).x}
-
-    return Trial(backward if call.backward else lambda: {"y": op(arrays["x"])}, partial(call.check, arrays))
+        sample = sample_rows(len(arrays["x"]), arrays["x"].device)
+        check_elements("dx", results["x"][sample], exact(sample)["x"])
+        for name in BACKWARDS[self.op][1]:
+            expected = sum(exact(rows)[name] for rows in pieces(arrays["x"]))
+            check_norm(f"d{name}", results[name], expected, torch.float16)  # One sum may cancel almost wholly.
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    for op, per_column in itertools.product(BACKWARDS, (False, True)):
-        yield _backward_case(bench, op, per_column)
-    for call in (Call("swiglu", SHAPE, backward, row_scale=False) for backward in (False, True)):
-        case = timed_case(bench, call, (times_fastest_peer(1.03),), prefix="two_inputs/")
-        defined = replace(case.ours, prepare=partial(_spelled_out, bench, call), compile_key=("two inputs", call))
-        yield replace(case, ours=defined, peers=(replace(case.ours, name="built-in", preload=None),))
+    for job in itertools.starmap(Learned, itertools.product(BACKWARDS, (False, True))):
+        rival = torch_compile(bench, job, gradients, job.op, torch.float32)
+        yield timed(bench, job, share_of_limit(0.88), times_fastest_peer(1), rivals=[rival])
+    yield from (beside_built_in(bench, "two_inputs", "swiglu", backward) for backward in (False, True))

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,11 +17,11 @@ from ..activation import Arrays, Call
 from ..bench import Bench
 from ..harness import OURS, Case, Contender, Trial, at_most
 
-# In the order that `first_call` makes them. The first also pays for loading NVRTC and the library's lazy imports.
 CALLS = {
     "forward": Call("swiglu", (256, 2048)),
     "backward": Call("swiglu", (256, 2048), backward=True),
     "backward_bias": Call("swiglu", (256, 2048), backward=True, bias=True),
+    "defined": Call("gelu_tanh", (256, 4096), row_scale=False),
 }
 MILLISECONDS = {"empty_cache": 1000, "disk_cache": 50}
 
@@ -30,7 +30,7 @@ def _until_ready(process: subprocess.Popen[str]) -> str:
     return "".join(itertools.takewhile(lambda line: line != "ready\n", process.stdout))
 
 
-def _first_calls(bench: Bench) -> tuple[Arrays, dict[str, Arrays]]:
+def first_calls(bench: Bench, labels: list[str], states: list[str]) -> tuple[Arrays, dict[str, Arrays]]:
     """The inputs, and for each state of the cache what a new process computed from them and how long it took."""
     inputs = {name: array.clone() for name, array in CALLS["backward_bias"].arrays(bench, "cpu").items()}
     outputs = {}
@@ -40,9 +40,9 @@ def _first_calls(bench: Bench) -> tuple[Arrays, dict[str, Arrays]]:
         caches = {"CUPY_CACHE_DIR": f"{folder}/cupy", "CUDA_CACHE_PATH": f"{folder}/driver"}
         # Both start at once, as imports take far longer than the calls, and then take turns.
         processes = {}
-        for state in MILLISECONDS:
+        for state in states:
             process = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.first_call", folder, "numpy" if bench.smoke else "cupy"],
+                [sys.executable, "-m", "benchmarks.first_call", folder, "numpy" if bench.smoke else "cupy", *labels],
                 cwd=Path(__file__).parents[2],
                 env=os.environ | caches,
                 stdin=subprocess.PIPE,
@@ -63,13 +63,13 @@ def _first_calls(bench: Bench) -> tuple[Arrays, dict[str, Arrays]]:
     return inputs, outputs
 
 
-def cases(bench: Bench) -> Iterator[Case]:
-    first_calls = cache(partial(_first_calls, bench))  # Two processes serve all the cases.
+def case(name: str, outcome: Callable[[], tuple[Arrays, Arrays]], state: str, label: str, milliseconds: float) -> Case:
+    """`outcome` calls `first_calls`."""
 
-    def prepare(state: str, label: str) -> Trial:
-        inputs, outputs = first_calls()
-        call = CALLS[label]
-        arrays = {name: inputs[name] for name in call.arrays(bench, "cpu")}
+    def prepare() -> Trial:
+        (inputs, outputs), call = outcome(), CALLS[label]
+        wanted = {"x": True, "dy": call.backward, "bias": call.bias, "row_scale": call.row_scale}
+        arrays = {name: array for name, array in inputs.items() if wanted[name]}
         mine = {key.partition(".")[2]: value for key, value in outputs[state].items() if key.startswith(f"{label}.")}
 
         def check(results: Arrays) -> None:
@@ -78,7 +78,12 @@ def cases(bench: Bench) -> Iterator[Case]:
 
         return Trial(lambda: mine, check)
 
-    for state, bound in MILLISECONDS.items():
-        for label in CALLS:
-            ours = Contender(OURS, partial(prepare, state, label))
-            yield Case(f"{state}/{label}", ours, lambda run: float(run()["ms"]), targets=(at_most(bound),), unit="ms")
+    targets = (at_most(milliseconds),)
+    return Case(name, Contender(OURS, prepare), lambda run: float(run()["ms"]), targets=targets, unit="ms")
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    labels = ["forward", "backward", "backward_bias"]  # The first also pays for loading NVRTC and the lazy imports.
+    outcome = cache(partial(first_calls, bench, labels, list(MILLISECONDS)))  # Two processes serve all the cases.
+    for state, label in itertools.product(MILLISECONDS, labels):
+        yield case(f"{state}/{label}", outcome, state, label, MILLISECONDS[state])

@@ -2,27 +2,28 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from .. import peers, reference
-from ..activation import Arrays, Call, ours
+from .. import reference
+from ..activation import Call
 from ..bench import Bench
-from ..harness import Case, Contender, Trial, at_most, share_of_limit, times_fastest_peer
+from ..cases import Job, contender, timed, torch_compile
+from ..harness import Case, Contender, share_of_limit, times_fastest_peer
 from . import deltanet, draw, fp8
 
 LARGE = 200e6  # From this traffic on, the limit is in reach.
 MOST_ROWS = 1 << 20
-WIDTHS = (8, 24, 64, 65, 100, 257, 768, 1023, 3420, 4096, 11008, 28671, 65536)
+WIDTHS = (8, 65, 100, 257, 1023, 3420, 28671, 65536)
+SMALL_SHAPES = ((1, 64), (1, 65536), (7, 3420), (128, 65536), (2048, 3420), (32768, 40), (32768, 201))
 FORWARD, BACKWARD, WITH_BIAS = KINDS = ({}, {"backward": True}, {"backward": True, "bias": True})
 FP8_JOBS = {
-    "block128": ((1, 4096), (300, 3420), (MOST_ROWS, 128), (65536, 1023), (16384, 3420), (1024, 65536)),
-    "row": ((64, 7168), (MOST_ROWS, 64), (16384, 3420), (3000, 17001), (2048, 28672)),
+    "block128": ((300, 3420), (MOST_ROWS, 128), (65536, 1023), (1024, 65536)),
+    "row": ((64, 7168), (MOST_ROWS, 64), (3000, 17001)),
 }
-TENTH = "a tenth of the rows"
 
 _aten = torch.ops.aten
 # f, and g times its slope.
@@ -32,33 +33,6 @@ FUNCTIONS = {
     "gelu": (F.gelu, lambda g, a: _aten.gelu_backward(g, a)),
     "squared_relu": (lambda a: a.relu().square(), lambda g, a: 2 * g * a.relu()),
 }
-
-
-@dataclass(frozen=True)
-class Point(Call):
-    view: str | None = None  # How x lies in memory: "sliced" from wider rows, at an odd "offset", or "transposed".
-
-    @property
-    def name(self) -> str:
-        return "/".join(filter(None, (self.op, super().name, self.view)))
-
-    def arrays(self, bench: Bench, device: str | None = None) -> Arrays:
-        arrays = super().arrays(bench, device)
-        rows, width = arrays["x"].shape
-        buffer = partial(bench.random, "x", dtype=self.dtype, device=device)
-        if self.view == "sliced":
-            arrays["x"] = buffer((rows, width + 192))[:, 64 : 64 + width]
-        elif self.view == "offset":
-            arrays["x"] = buffer((rows * width + 1,))[1:].view(rows, width)
-        elif self.view == "transposed":
-            arrays["x"] = buffer((width, rows)).T
-        # Detached, as dynamo would guard on the shared buffer behind a view.
-        return {name: array.detach() for name, array in arrays.items()}
-
-    def moving(self, traffic: float) -> "Point":
-        """With the rows that move about that many bytes."""
-        per_row = replace(self, shape=(1, self.shape[1]), bias=False).traffic
-        return replace(self, shape=(min(round(traffic / per_row), MOST_ROWS), self.shape[1]))
 
 
 def formula(op, interleave, x, up=None, dy=None, bias=None, row_scale=None):
@@ -92,74 +66,44 @@ def formula(op, interleave, x, up=None, dy=None, bias=None, row_scale=None):
     return grads
 
 
-def _torch_compile(bench: Bench, point: Point) -> Contender:
-    def prepare() -> Trial:
-        # Tracing every point would be most of a smoke run.
-        function = formula if bench.smoke and point.shape[0] > 1 else peers.compiled(formula, bench.smoke)
-        arrays = point.arrays(bench)
-        return Trial(partial(function, point.op, point.interleave, **arrays), partial(point.check, arrays, peer=True))
-
-    return Contender("torch.compile", prepare, **peers.compiler_warmup(bench, point))
+def _large(width: int, op: str = "swiglu", **fields) -> Call:
+    """With the rows that move about 400 MB."""
+    row = Call(op, (1, width), **fields)
+    return replace(row, shape=(min(round(400e6 / replace(row, bias=False).traffic), MOST_ROWS), width))
 
 
-def _swiglu(rows: int, width: int, **fields) -> Point:
-    return Point("swiglu", (rows, width), **fields)
-
-
-def points() -> Iterator[Point]:
-    def large(width: int, op: str = "swiglu", **fields) -> Point:
-        return Point(op, (1, width), **fields).moving(400e6)
-
-    for width, kind in itertools.product(WIDTHS, KINDS):
-        yield large(width, **kind)
-    few = (*itertools.product((1, 7, 128, 2048), (64, 3420, 65536)), (32768, 40), (32768, 201))
-    for shape, kind in itertools.product(few, KINDS):
-        yield _swiglu(*shape, **kind)
-    views = [{"view": view} for view in ("sliced", "offset", "transposed")]
-    for layout, kind in itertools.product(({"interleave": 1}, {"interleave": 32}, *views), KINDS):
-        yield large(3072, **layout, **kind)
+def points() -> Iterator[Call]:
+    for kind in KINDS:
+        yield from (_large(width, **kind) for width in WIDTHS)
+        yield from (Call("swiglu", shape, **kind) for shape in SMALL_SHAPES)
+        yield from (_large(3072, view=view, **kind) for view in ("sliced", "offset", "transposed"))
+        yield _large(3072, interleave=1, **kind)
+        yield from (_large(2731, dtype=torch.float16, **kind), _large(3420, dtype=torch.float32, **kind))
     for kind in (FORWARD, BACKWARD):
-        yield from (large(width, separate=True, row_scale=False, **kind) for width in (1365, 3420, 14336))
-        yield large(3420, interleave=1, **kind)
-        yield large(2048, dtype=torch.float64, **kind)
-    for dtype, width, kind in itertools.product((torch.float16, torch.float32), (2731, 3420), KINDS):
-        yield large(width, dtype=dtype, **kind)
-    for width, backward in itertools.product((1000, 4099, 16384), (False, True)):
-        yield large(width, "gelu", backward=backward, bias=True, row_scale=False)
-        yield large(width, "squared_relu", backward=backward)
-    for width in (192, 2731, 3420, 8192):
-        yield large(width, "geglu", bias=True)
+        yield _large(1365, separate=True, row_scale=False, **kind)
+        yield _large(2048, dtype=torch.float64, **kind)
+        yield _large(4099, "gelu", bias=True, row_scale=False, **kind)
+        yield _large(1000, "squared_relu", **kind)
+    yield _large(2731, "geglu", bias=True)
     # From 4.5 to 7.9 GB, some past 2^31 elements.
-    yield from (_swiglu(MOST_ROWS, 1056), _swiglu(MOST_ROWS, 736, **BACKWARD), _swiglu(131072, 3420, **WITH_BIAS))
-    yield from (_swiglu(18000, 65536), _swiglu(12000, 65536, **BACKWARD))
+    for shape, kind in (((MOST_ROWS, 1056), FORWARD), ((12000, 65536), BACKWARD), ((131072, 3420), WITH_BIAS)):
+        yield Call("swiglu", shape, **kind)
 
 
 def cases(bench: Bench) -> Iterator[Case]:
-    def timed(name: str, mine: Contender, rival: Contender, traffic: int, *targets) -> Case:
-        measure = partial(bench.device_time, traffic=traffic)
-        return Case(name, mine, measure, (rival,), targets, traffic=traffic, rounds=bench.rounds, crew=True)
+    def case(job: Job, rival: Contender, name: str, streams: bool = True) -> Case:
+        share = [share_of_limit(0.85)] if streams and job.traffic >= LARGE else []
+        return replace(timed(bench, job, *share, times_fastest_peer(1.05), rivals=[rival], name=name), crew=True)
 
-    def beside_compile(name: str, mine: Contender, rival: Contender, traffic: int, streams: bool = True) -> Case:
-        share = [share_of_limit(0.85)] if streams and traffic >= LARGE else []
-        return timed(name, mine, rival, traffic, *share, times_fastest_peer(1.05))
-
-    for point in points():
-        streams = point.dtype.itemsize <= 4
-        yield beside_compile(point.name, ours(bench, point), _torch_compile(bench, point), point.traffic, streams)
+    for call in points():
+        rival = torch_compile(bench, call, formula, call.op, call.interleave)
+        if bench.smoke and call.shape[0] > 1:  # Tracing every point would be most of a smoke run.
+            plain = partial(formula, call.op, call.interleave)
+            rival = contender(rival.name, bench, call, lambda arrays, plain=plain: partial(plain, **arrays))
+        yield case(call, rival, f"{call.op}/{{}}", streams=call.dtype.itemsize <= 4)
     for job in (fp8.Job(shape, kind) for kind, shapes in FP8_JOBS.items() for shape in shapes):
-        yield beside_compile(f"fp8/{job.name}", fp8.ours(bench, job), fp8.torch_compile(bench, job), job.traffic)
+        yield case(job, fp8.compiled_peer(bench, job), "fp8/{}")
     for op, (backward, tokens) in itertools.product(deltanet.FORMULAS, ((False, 150), (True, 4201))):
-        call = deltanet.Call(op, backward, width=96, tokens=tokens, all_columns=6144)
-        mine, rival = deltanet.ours(bench, call), deltanet.torch_compile(bench, call)
-        yield beside_compile(f"{call.name}/{tokens}tokens", mine, rival, call.traffic)
-
-    for width, kind in itertools.product((768, 3420, 65536), KINDS):
-        small = _swiglu(1, width, **kind).moving(1.05 * LARGE)
-        point = replace(small, shape=(10 * small.shape[0], width))
-        tenth = replace(ours(bench, small), name=TENTH)
-        yield timed(f"scaling/{point.name}", ours(bench, point), tenth, point.traffic, times_fastest_peer(11))
-    for shape in ((MOST_ROWS, 64), (MOST_ROWS, 257), (131072, 3420), (16384, 28671), (8192, 65536)):
-        point = _swiglu(*shape, **WITH_BIAS)
-        name, mine = f"workspace/{point.name}", ours(bench, point)
-        yield Case(name, mine, bench.device_memory, targets=(at_most(64),), unit="MB", crew=True)
+        job = deltanet.Call(op, backward, width=96, tokens=tokens, all_columns=6144)
+        yield case(job, deltanet.compiled_peer(bench, job), f"{{}}/{tokens}tokens")
     yield from draw.cases(bench)

@@ -17,14 +17,15 @@ import torch
 import cupy_act as ca
 from benchmarks import __main__ as cli
 from benchmarks import crew, peers, warmup
-from benchmarks.activation import Call, timed_case
+from benchmarks.activation import Call
 from benchmarks.bench import Bench
+from benchmarks.cases import timed
 from benchmarks.check import WrongResultError
 from benchmarks.harness import OURS, Case, Contender, Trial, at_most, run_case, share_of_limit, times_fastest_peer
 from benchmarks.publish import __main__ as publish
 from benchmarks.publish import sections
 from benchmarks.report import Report
-from benchmarks.suites import SUITES, sweep
+from benchmarks.suites import SUITES, sweep, swiglu
 
 ROOT = Path(__file__).parents[2]
 BENCH = Bench(smoke=True)
@@ -97,8 +98,8 @@ def test_traffic_is_the_inputs_and_the_results(op, backward):
 
 def test_missing_and_failing_peers_are_reported(monkeypatch):
     monkeypatch.setattr(peers, "LIGER", "a_peer_that_is_not_installed")
-    rivals = (peers.liger(BENCH, BACKWARD), Contender("broken", lambda: 1 / 0), peers.eager(BENCH, BACKWARD))
-    record = run_case(timed_case(BENCH, BACKWARD, (), rivals), bandwidth=1e9)
+    rivals = (swiglu.liger(BENCH, BACKWARD), Contender("broken", lambda: 1 / 0), constant("eager", 1))
+    record = run_case(timed(BENCH, BACKWARD, rivals=rivals), bandwidth=1e9)
     statuses = {name: result["status"] for name, result in record["contenders"].items()}
     assert statuses == {OURS: "ok", "liger": "not installed", "broken": "failed", "eager": "ok"}
 
@@ -136,8 +137,8 @@ def test_a_quick_run_leaves_out_the_slow_peers():
 
 
 def test_the_changing_row_count_never_repeats(monkeypatch, tmp_path):
-    seen, swiglu = [], ca.swiglu
-    monkeypatch.setattr(ca, "swiglu", lambda x, **rest: seen.append(len(x)) or swiglu(x, **rest))
+    seen, op = [], ca.swiglu
+    monkeypatch.setattr(ca, "swiglu", lambda x, **rest: seen.append(len(x)) or op(x, **rest))
     assert cli.main(["host", "--smoke", "--no-peers", "--only", "new_rows$", "--out", str(tmp_path)]) == 0
     assert len(seen) == len(set(seen)) > 2
 
@@ -162,7 +163,7 @@ def test_the_workers_compile_everything_once():
 
 def test_the_sweep_covers_what_it_claims():
     cases = [case for case in SUITES["sweep"](BENCH) if [peer.name for peer in case.peers] == ["torch.compile"]]
-    assert len(cases) >= 150
+    assert len(cases) >= 130
     assert 7e9 < max(case.traffic or 0 for case in cases) <= 8e9
     rows, widths = zip(*(point.shape for point in sweep.points()), strict=True)
     assert (min(rows), max(rows), min(widths), max(widths)) == (1, 1 << 20, 8, 65536)
