@@ -36,7 +36,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="for the two files")
     parser.add_argument("--jobs", type=int, metavar="N", help="processes that compile ahead of the timing; 0: none")
     parser.add_argument("--update", type=Path, metavar="JSON", help="put the results into this file; its others stay")
-    parser.add_argument("--warmup-seconds", type=float, default=60, metavar="S", help="for compiling ahead (60)")
+    parser.add_argument("--warmup-seconds", type=float, default=300, metavar="S", help="for compiling ahead (300)")
     parser.add_argument("--sweep-seconds", type=float, default=100, metavar="S", help="for the whole sweep (100)")
     parser.add_argument("--missing", action="store_true", help="run only what the --update file lacks or failed in")
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
@@ -62,9 +62,9 @@ def select(args: argparse.Namespace, bench: Bench) -> list[Case]:
     for suite in (name for name in SUITES if name in (args.suites or SUITES)):
         for case in SUITES[suite](bench):
             name = f"{suite}/{case.name}"
-            peers = () if args.no_peers else tuple(peer for peer in case.peers if peer.name not in args.skip_peer)
+            kept = (peer for peer in case.peers if {peer.name, peer.name.split(" + ")[0]}.isdisjoint(args.skip_peer))
             if re.search(args.only, name) and name not in done:
-                cases.append(replace(case, name=name, peers=peers))
+                cases.append(replace(case, name=name, peers=() if args.no_peers else tuple(kept)))
     return cases
 
 

@@ -30,6 +30,7 @@ class Contender:
     compile_seconds: float = 0.0  # A rough cost of the first call, to share the warm-up out; 0 leaves it out.
     compile_key: Any = None  # Contenders of one name and key compile the same kernels.
     preload: Callable[[], Any] | None = None  # Slow set-up that every process has to repeat.
+    helpers: tuple["Contender", ...] = ()  # Never timed: in the warm-up, they share out this one's many kernels.
 
 
 @dataclass(frozen=True)

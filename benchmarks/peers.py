@@ -4,7 +4,7 @@ import importlib
 import os
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from .bench import Bench
 
 LIGER = "liger_kernel.ops.swiglu"
+LIGER_TUNING = "LIGER_FUSED_MOE_AUTOTUNE"
 
 
 def swiglu_forward(x, row_scale, bias=None, limit=None):
@@ -72,14 +73,14 @@ def load(name: str) -> ModuleType:
     return module
 
 
-@cache
+def liger_experts_are_tuned(setting: str | None) -> bool:
+    """By the value of LIGER_TUNING, as Liger reads it."""
+    return (setting or "1").lower() not in ("0", "false", "no")
+
+
 def load_fla() -> None:
-    # What the warm-up's processes tune, they tune on a crowded GPU: keep their kernels but not their choices.
-    os.environ["FLA_CACHE_RESULTS"] = "0"
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # So it tunes in the process that is timed, and reads no earlier choice.
     load("fla.modules")
-    # Every configuration is still tried. Triton would spend an eighth of a second on each of some 300.
-    brief = partial(load("triton.testing").do_bench, warmup=1, rep=3)
-    load("triton.runtime").driver.active.get_benchmarker = lambda: brief
 
 
 def compiler_warmup(bench: Bench, key: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The table and the JSON. Both are rewritten as the run goes, so a run that is killed leaves its results."""
 
 import json
+import os
 import platform
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .harness import OURS
+from .peers import LIGER_TUNING
 
 Record = dict[str, Any]
 
@@ -124,6 +126,7 @@ class Report:
             parent.mkdir(parents=True, exist_ok=True)
         self.json_path, self.table_path, self.update = folder / "results.json", folder / "results.txt", update
         self.machine: dict[str, Any] = {"card": None, "smoke": smoke, "versions": _versions()}
+        self.machine[LIGER_TUNING] = os.environ.get(LIGER_TUNING)
         self._earlier = json.loads(update.read_text()) if update and update.exists() else {**self.machine, "cases": []}
         self._names = names
         self.fresh: dict[str, Record] = {}
@@ -148,7 +151,7 @@ class Report:
 
     def _described(self) -> dict[str, Any]:
         if self.can_update and self._earlier["card"] and not self.machine["card"]:
-            return {key: self._earlier[key] for key in self.machine}
+            return {key: self._earlier[key] for key in self.machine if key in self._earlier}
         return self.machine
 
     def save(self) -> None:

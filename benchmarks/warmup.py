@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import random
 import time
 from collections.abc import Callable, MutableSequence
 
@@ -18,7 +19,8 @@ SECONDS_WORTH_A_WORKER = 1
 
 def _to_compile(cases: list[Case]) -> list[Contender]:
     """Sorted by name, so that a worker's share needs few of the peers' slow imports."""
-    contenders = (contender for case in cases for contender in (case.ours, *case.peers) if contender.compile_seconds)
+    timed = (contender for case in cases for contender in (case.ours, *case.peers))
+    contenders = (each for contender in timed for each in (contender, *contender.helpers) if each.compile_seconds)
     distinct = {(contender.name, contender.compile_key): contender for contender in contenders}
     return sorted(distinct.values(), key=lambda contender: contender.name)
 
@@ -43,6 +45,26 @@ def become_worker() -> None:
     gc.freeze()  # Collections then skip, and so do not copy, what came with the fork.
 
 
+def compile_without_tuning() -> None:
+    """Triton's autotuner then launches each configuration once, and saves no choice: the GPU is crowded.
+
+    Each process takes them in an order of its own, so that it finds on disk most of those that the others took.
+    """
+    from triton.runtime.autotuner import Autotuner
+
+    def shuffled(tuner: Autotuner, arguments: dict) -> list:
+        configurations = list(prune(tuner, arguments))
+        random.Random().shuffle(configurations)
+        return configurations
+
+    def launch_once(tuner: Autotuner, launch: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
+        launch()
+        return [0.0] * len(quantiles)
+
+    prune, Autotuner.prune_configs, Autotuner.do_bench = Autotuner.prune_configs, shuffled, launch_once
+    Autotuner.check_disk_cache = lambda tuner, key, configurations, tune: tune()
+
+
 def end(workers: list[multiprocessing.Process]) -> None:
     for worker in workers:
         worker.kill()
@@ -55,6 +77,8 @@ def work(bench: Bench, cases: list[Case], index: int, workers: int, taken: Mutab
     if not bench.smoke:
         memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
         torch.cuda.set_per_process_memory_fraction(min(WORKER_BYTES / memory, 1.0))
+        with contextlib.suppress(ImportError):
+            compile_without_tuning()
     everything, mine = _to_compile(cases), share(cases, index, workers)
     # The costs are guesses, so whoever is done helps with what needs no further import.
     loaded = {OURS, *(contender.name for contender in mine)}
@@ -63,6 +87,7 @@ def work(bench: Bench, cases: list[Case], index: int, workers: int, taken: Mutab
             taken[place] = 1  # No lock: a race only compiles something twice.
             with contextlib.suppress(Exception):  # The timed run meets the same error and reports it.
                 contender.prepare().run()
+            torch.cuda.empty_cache()  # All workers share the card.
     if not bench.smoke:
         torch.cuda.synchronize()
 

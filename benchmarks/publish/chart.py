@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..harness import OURS
+from ..peers import LIGER_TUNING, liger_experts_are_tuned
 from ..report import Record
 from .selection import CHART
 from .tables import RIVALS, amount, match, peers_of
@@ -42,6 +43,7 @@ def draw(results: dict[str, Any], path: Path) -> bool:
     for place, (title, record) in enumerate(panels.items(), 1):
         _panel(figure.add_subplot(3, 2, place), title, record, rows)
     figure.suptitle(f"Time on an {results['card']}. Shorter is better; each panel has its own scale.", fontsize=11)
-    figure.supxlabel("Liger's experts ran without autotuning.", fontsize=9)
+    if not liger_experts_are_tuned(results.get(LIGER_TUNING)):
+        figure.supxlabel("Liger's experts ran without autotuning.", fontsize=9)
     figure.savefig(path, dpi=100)
     return True

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from ..harness import OURS
+from ..peers import LIGER_TUNING, liger_experts_are_tuned
 from ..report import Record, by_suite
 from .selection import TABLES
 from .tables import RIVALS, in_full, in_words, is_miss, markdown, match
@@ -15,6 +16,8 @@ def _machine(results: dict[str, Any]) -> str:
     text = f"Measured on: {results['card'] or 'a CPU'}, with {versions}."
     if rates := sorted(record["bandwidth_gb_s"] for record in records if record.get("bandwidth_gb_s")):
         text += f" The card's bandwidth was {rates[0]:,.0f} to {rates[-1]:,.0f} GB/s."
+    if not liger_experts_are_tuned(results.get(LIGER_TUNING)):
+        text += " Liger's experts ran without autotuning."
     absent = Counter(
         f"{name} ({result['status']})"
         for record in records

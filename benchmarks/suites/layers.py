@@ -19,9 +19,6 @@ from ..check import check_norm
 from ..harness import OURS, Case, Contender, Trial, share_of_limit, times_fastest_peer
 from .routing import chosen
 
-# Tuning would compile for minutes. Liger reads this when any suite first imports it.
-os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
-
 BF16 = torch.bfloat16
 TOKENS = 16384
 # The class in `transformers`, then the hidden and the intermediate size, the number of experts and the choices.
@@ -42,9 +39,10 @@ def _source(model: str) -> Any:
 class Layer:
     """One module and its inputs, for every contender. The weights come from shared buffers, to save time."""
 
-    def __init__(self, bench: Bench, model: str, tokens: int) -> None:
+    def __init__(self, bench: Bench, model: str, tokens: int, most_experts: int = 128) -> None:
         self.bench, self.model = bench, model
         kind, hidden, intermediate, experts, top = MODELS[model]
+        experts = min(experts, most_experts)
         if bench.smoke:
             tokens, hidden, intermediate, experts = min(tokens, 24), 32, 16, min(experts, 8)
         sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "moe_intermediate_size": intermediate}
@@ -147,6 +145,14 @@ def _contender(
     return Contender(name, lambda: Trial(partial(run, layer(), forward(layer())), layer().check), **warmup)
 
 
+def liger_helpers(bench: Bench, model: str) -> tuple[Contender, ...]:
+    """Tuning Liger's experts compiles 240 kernels. They depend only on the widths, so a small layer makes them too."""
+    if model != "qwen3_moe" or not peers.liger_experts_are_tuned(os.environ.get(peers.LIGER_TUNING)):
+        return ()
+    small = cache(partial(Layer, bench, model, 1024, most_experts=16))
+    return tuple(_contender(small, "liger", Layer.liger, compile_seconds=30.0, compile_key=n) for n in range(10))
+
+
 def _training_cases(bench: Bench, model: str) -> Iterator[Case]:
     layer = cache(partial(Layer, bench, model, TOKENS))
     contender, key = partial(_contender, layer), {"compile_key": model, "compile_seconds": 10.0}
@@ -155,7 +161,8 @@ def _training_cases(bench: Bench, model: str) -> Iterator[Case]:
         contender("eager", Layer.theirs),
         contender("torch.compile", partial(Layer.theirs, is_compiled=True), **key),
     ]
-    rivals += [contender("liger", Layer.liger, **key)] * (model != "gpt_oss")  # which has no bias and no clamp
+    if model != "gpt_oss":  # Liger's experts have no bias and no clamp.
+        rivals.append(contender("liger", Layer.liger, **key, helpers=liger_helpers(bench, model)))
     time, memory = {"qwen3_moe": (0.85, 1), "gpt_oss": (0.88, 1), "llama": (1.02, 0.8)}[model]
 
     rounds = bench.rounds * (1 if bench.smoke else 3)  # At its power limit, the card's clock swings by some percent.

@@ -1,5 +1,6 @@
 """Hugging Face's models with real widths and a few layers: stock, after `ca.patch`, and with Liger's patches."""
 
+import contextlib
 import copy
 import sys
 import time
@@ -17,6 +18,7 @@ from ..activation import Arrays
 from ..bench import Bench
 from ..check import WrongResultError
 from ..harness import OURS, Case, Contender, Target, Trial, at_most, times_fastest_peer, times_peer
+from .layers import liger_helpers
 
 LAYERS, COMPILED_LAYERS = 4, 2
 SEQUENCE, PROMPT, FIRST_TOKENS, CACHE_LENGTH = 1024, 64, 8, 256
@@ -93,6 +95,17 @@ def _next_logits(model: Any, ids: torch.Tensor, state: dict[str, Any]) -> torch.
     return model(ids, **state, use_cache=True).logits[:, -1]
 
 
+@contextlib.contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN takes some 50 ms to plan for a new length, and each eager token has one."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 class Model:
     """One set of weights, which every contender's copy of the model shares."""
 
@@ -143,6 +156,7 @@ class Model:
             forward = peers.compiled(forward, self.bench.smoke, mode="reduce-overhead")
         else:
             kept = transformers.DynamicCache(config=model.config)
+            forward = _without_cudnn_attention()(forward)
         state = {"cache_params" if self.name == "mamba2" else "past_key_values": kept}
         _next_logits(self.stock.eval(), self.ids[:batch, :prompt], state)
         tokens = iter([column.clone() for column in self.ids[:batch, prompt:CACHE_LENGTH].split(1, dim=1)])
@@ -161,28 +175,17 @@ class Model:
         return Trial(run, check)
 
 
-def _contenders(
-    model: Callable[[], Model], trial: Callable[..., Trial], key: str, changes: dict[str, Callable[[Any], Any]]
-) -> tuple[Contender, ...]:
-    """Ours comes first."""
-    seconds = 40.0 if "compiled" in key else 3.0
-    return tuple(
-        Contender(
-            name,
-            lambda change=change: trial(model(), change),
-            compile_seconds=seconds * (name not in ("eager", "batched_mm")),
-            compile_key=key,
-        )
-        for name, change in ({OURS: ca.patch} | changes).items()
-    )
-
-
 def _family_cases(bench: Bench, name: str, model: Callable[[str, bool], Model]) -> Iterator[Case]:
     has_experts = "num_experts_per_tok" in FAMILIES[name].sizes
     eager, compiled = partial(model, name, False), partial(model, name, True)
 
     def timed(case: str, model: Any, trial: Any, changes: dict[str, Any], ratio: float, *more: Target) -> Case:
-        ours, *rivals = _contenders(model, trial, f"{name}/{case}", changes)
+        def contender(who: str, change: Callable[[Any], Any]) -> Contender:
+            seconds = 40.0 if model is compiled else 0.0  # An eager model does not fit in a worker of the warm-up.
+            helpers = liger_helpers(bench, name) if who == "liger" else ()
+            return Contender(who, lambda: trial(model(), change), seconds, (name, case), helpers=helpers)
+
+        ours, *rivals = (contender(*each) for each in ({OURS: ca.patch} | changes).items())
         measure = partial(bench.queued_time, steps=3 if case.startswith("step") else 40)
         targets = (times_fastest_peer(ratio), *more)
         return Case(f"{name}/{case}", ours, measure, tuple(rivals), targets, rounds=bench.rounds)

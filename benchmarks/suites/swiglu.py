@@ -76,6 +76,24 @@ def megatron(bench: Bench, call: Call) -> Contender:
     return contender("megatron", bench, call, bind, compile_seconds=1.5, preload=partial(peers.load, MEGATRON_FUSIONS))
 
 
+def with_column_sum(bench: Bench, peer: Contender, how: str) -> Contender:
+    """A backward without a bias, then dbias from its dx: by a "sum", or by a "product" with a row of ones."""
+    call = peer.compile_key  # The call that the peer makes, which has no bias.
+
+    def prepare() -> Trial:
+        trial, arrays = peer.prepare(), call.arrays(bench)
+        x = arrays["x"]
+        ones, zeros = x.new_ones((1, len(x))), x.new_zeros(x.shape[1])
+
+        def run() -> Arrays:
+            grads = trial.run()
+            return grads | {"bias": grads["x"].sum(0) if how == "sum" else (ones @ grads["x"])[0]}
+
+        return Trial(run, partial(call.check, arrays | {"bias": zeros}, peer=True))
+
+    return Contender(f"{peer.name} + {how}", prepare)
+
+
 def _peers(bench: Bench, call: Call) -> Iterator[Contender]:
     formula = peers.swiglu_backward if call.backward else peers.swiglu_forward
     # torch.compile takes seconds a shape and eager is never the fastest, so neither repeats for every option.
@@ -83,8 +101,8 @@ def _peers(bench: Bench, call: Call) -> Iterator[Contender]:
         yield contender("eager", bench, call, lambda arrays: partial(formula, **arrays))
     if call.shape == ALIGNED_SHAPES[0] or not call.bias:
         yield torch_compile(bench, replace(call, separate=False, interleave=None), formula, limit=call.limit)
-    if not call.bias:
-        yield from (liger(bench, call), megatron(bench, call))
+    for peer in (liger(bench, call), megatron(bench, call)):
+        yield from (with_column_sum(bench, peer, how) for how in ("sum", "product")) if call.bias else [peer]
 
 
 def _behind_another_kernel(bench: Bench, contender: Contender) -> Contender:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from benchmarks import __main__ as cli
 from benchmarks import crew, peers, warmup
 from benchmarks.activation import Call
 from benchmarks.bench import Bench
-from benchmarks.cases import timed
+from benchmarks.cases import contender, timed
 from benchmarks.check import WrongResultError
 from benchmarks.harness import OURS, Case, Contender, Trial, at_most, run_case, share_of_limit, times_fastest_peer
 from benchmarks.publish import __main__ as publish
@@ -104,6 +105,25 @@ def test_missing_and_failing_peers_are_reported(monkeypatch):
     assert statuses == {OURS: "ok", "liger": "not installed", "broken": "failed", "eager": "ok"}
 
 
+@pytest.mark.parametrize("how", ["sum", "product"])
+def test_a_column_sum_after_a_peer_is_checked(how):
+    call = replace(BACKWARD, bias=False)
+    peer = contender("liger", BENCH, call, lambda arrays: partial(peers.swiglu_backward, **arrays))
+    trial = swiglu.with_column_sum(BENCH, peer, how).prepare()
+    trial.check(results := trial.run())
+    with pytest.raises(WrongResultError, match="dbias"):
+        trial.check(results | {"bias": -results["bias"]})
+
+
+@pytest.mark.parametrize(("setting", "helpers"), [("1", 10), ("0", 0)])
+def test_the_environment_decides_whether_liger_tunes(setting, helpers, monkeypatch, tmp_path):
+    monkeypatch.setenv(peers.LIGER_TUNING, setting)
+    for suite in ("layers", "models"):
+        shared = warmup.share(list(SUITES[suite](BENCH)), 0, 1)
+        assert sum(each.name == "liger" and isinstance(each.compile_key, int) for each in shared) == helpers
+    assert Report(tmp_path, [], smoke=True).machine[peers.LIGER_TUNING] == setting
+
+
 @pytest.mark.parametrize(
     ("target", "rivals", "verdict"),
     [
@@ -133,7 +153,7 @@ def test_contenders_take_turns_and_their_best_rounds_count():
 def test_a_quick_run_leaves_out_the_slow_peers():
     names = {peer.name for case in cli.select(cli.parse(["--quick"]), BENCH) for peer in case.peers}
     assert "liger" in names
-    assert names.isdisjoint(cli.SLOW_PEERS)
+    assert not any(name.startswith(cli.SLOW_PEERS) for name in names)
 
 
 def test_the_changing_row_count_never_repeats(monkeypatch, tmp_path):
@@ -158,7 +178,7 @@ def test_the_workers_compile_everything_once():
     cases = list(SUITES["swiglu"](BENCH))
     shares = [warmup.share(cases, index, 7) for index in range(7)]
     assert all(shares)
-    assert [contender for share in shares for contender in share] == warmup.share(cases, 0, 1)
+    assert [each for share in shares for each in share] == warmup.share(cases, 0, 1)
 
 
 def test_the_sweep_covers_what_it_claims():
