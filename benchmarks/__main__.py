@@ -88,11 +88,11 @@ def main(argv: list[str]) -> int:
             "PyTorch sees no GPU. Without one, run `python -m benchmarks numpy` or `python -m benchmarks --smoke`."
         )
     jobs = args.jobs if args.jobs is not None else min(os.cpu_count() or 1, MOST_JOBS + 1) - 1 if on_gpu else 0
-    report = Report(args.out, [case.name for case in cases], args.smoke, args.update)
+    report, count = Report(args.out, [case.name for case in cases], args.smoke, args.update), len(cases)
 
     def add(record: dict, card: str | None) -> None:
         report.add(record, card)
-        progress(f"[{len(report.fresh)}/{len(cases)}] {summary(record)}")
+        progress(f"[{len(report.fresh)}/{count}] {summary(record)}")
 
     theirs = [case for case in cases if case.crew and jobs]
     mine = [case for case in cases if not (case.crew and jobs)]
@@ -103,8 +103,13 @@ def main(argv: list[str]) -> int:
         warmup.run(bench, mine, jobs, args.warmup_seconds, progress)
         bandwidth = bench.measure_bandwidth() if any(case.traffic for case in mine) else None
         gc.freeze()  # Else every full collection walks all that the peers imported.
-        for case in mine:
+        cases.clear()
+        while mine:  # A case that has run is let go, and with it the layers and models that it built.
+            case = mine.pop(0)
             add(run_case(case, bandwidth), bench.card if on_gpu else None)
+            if on_gpu and mine and mine[0].name.split("/")[0] != case.name.split("/")[0]:
+                del case
+                bench.release()
     finally:
         gc.unfreeze()
         report.save()
@@ -112,7 +117,7 @@ def main(argv: list[str]) -> int:
     progress(f"wrote {report.table_path} and {report.json_path}")
     if not report.can_update:
         progress(f"left {args.update} as it was: it is from another card")
-    if left := len(cases) - len(report.fresh):
+    if left := count - len(report.fresh):
         progress(f"{left} cases of the sweep did not run; --update with --missing adds them")
     return int(left > 0 or any(record["verdict"] == "FAILED" for record in report.fresh.values()))
 

@@ -26,7 +26,7 @@ from benchmarks.harness import OURS, Case, Contender, Trial, at_most, run_case, 
 from benchmarks.publish import __main__ as publish
 from benchmarks.publish import sections
 from benchmarks.report import Report
-from benchmarks.suites import SUITES, sweep, swiglu
+from benchmarks.suites import SUITES, scaling, sweep, swiglu
 
 ROOT = Path(__file__).parents[2]
 BENCH = Bench(smoke=True)
@@ -187,6 +187,12 @@ def test_the_sweep_covers_what_it_claims():
     assert 7e9 < max(case.traffic or 0 for case in cases) <= 8e9
     rows, widths = zip(*(point.shape for point in sweep.points()), strict=True)
     assert (min(rows), max(rows), min(widths), max(widths)) == (1, 1 << 20, 8, 65536)
+
+
+def test_the_usual_sizes_are_out_of_the_cache():
+    for name, job_of in scaling.JOBS.items():
+        usual, large = (job_of(times * scaling.usual_size(name)).traffic for times in (1, 10))
+        assert name == "route" or (200e6 < usual < 400e6 and 9.8 < large / usual < 10.01), name
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")  # Other tests leave threads behind; these workers need none of them.
