@@ -80,7 +80,7 @@ class Call:
         inputs = (rows + self.bias) * x_row + 4 * rows * self.row_scale
         return inputs * (2 if self.backward else 1) + rows * y_row
 
-    def arrays(self, bench: Bench, device: str | None = None) -> Arrays:
+    def arrays(self, bench: Bench) -> Arrays:
         """The inputs, under the names and in the order of the op's arguments."""
         rows, width = bench.size(*self.shape)
         x_width = 2 * width if self.op in reference.GATED and not self.separate else width
@@ -91,8 +91,8 @@ class Call:
             (self.bias, "bias", (x_width,), self.dtype),
             (self.row_scale, "row_scale", (rows,), torch.float32),
         )
-        arrays = {name: bench.random(name, shape, dtype, device) for present, name, shape, dtype in wanted if present}
-        buffer = partial(bench.random, "x", dtype=self.dtype, device=device)
+        arrays = {name: bench.random(name, shape, dtype) for present, name, shape, dtype in wanted if present}
+        buffer = partial(bench.random, "x", dtype=self.dtype)
         if self.view == "sliced":
             arrays["x"] = buffer((rows, x_width + 192))[:, 64 : 64 + x_width]
         elif self.view == "offset":

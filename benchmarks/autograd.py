@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import cupy_act as ca
 
 from .activation import Arrays, Call
 from .bench import Bench
-from .harness import Contender, Trial
+from .harness import OURS, Contender, Trial
 
 Forward = Callable[..., torch.Tensor]
 
@@ -25,6 +24,11 @@ def leaves_of(arrays: Arrays) -> Arrays:
     return {name: array.detach().requires_grad_() for name, array in arrays.items() if name != "dy"}
 
 
+def differentiated(y: torch.Tensor, dy: torch.Tensor, leaves: Arrays) -> Arrays:
+    """y, and each leaf's gradient under its name."""
+    return {"y": y.detach(), **dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))}
+
+
 def check_step(call: Call, arrays: Arrays, results: Arrays, *, peer: bool = False) -> None:
     """`results` has y and, if `arrays` has dy, the gradients."""
     call.check({name: array for name, array in arrays.items() if name != "dy"}, results, peer=peer)
@@ -32,7 +36,7 @@ def check_step(call: Call, arrays: Arrays, results: Arrays, *, peer: bool = Fals
         call.check(arrays, results, peer=peer)
 
 
-def step(name: str, bench: Bench, call: Call, load: Callable[[], Forward], peer: bool, **warmup: Any) -> Contender:
+def step(name: str, bench: Bench, call: Call, load: Callable[[], Forward], **warmup: Any) -> Contender:
     """`load()` gives the forward function, which takes the arrays by name."""
     call = replace(call, backward=True)
 
@@ -46,12 +50,9 @@ def step(name: str, bench: Bench, call: Call, load: Callable[[], Forward], peer:
             return y, *torch.autograd.grad(y, inputs, dy)
 
         def check(results: tuple[torch.Tensor, ...]) -> None:
-            check_step(call, arrays, dict(zip(("y", *leaves), map(torch.detach, results), strict=True)), peer=peer)
+            named = dict(zip(("y", *leaves), map(torch.detach, results), strict=True))
+            check_step(call, arrays, named, peer=name != OURS)
 
         return Trial(run, check)
 
     return Contender(name, prepare, **warmup)
-
-
-ours_step = partial(step, peer=False)
-peer_step = partial(step, peer=True)

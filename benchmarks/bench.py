@@ -28,11 +28,11 @@ LIMIT_BYTES = 3 << 29
 
 
 class Bench:
-    def __init__(self, smoke: bool) -> None:
+    def __init__(self, smoke: bool, device: str = "cuda") -> None:
         self.smoke = smoke
-        self.device = "cpu" if smoke else "cuda"
+        self.device = "cpu" if smoke else device
         self.rounds = 1 if smoke else ROUNDS
-        self._pools: dict[tuple[str, torch.dtype, str], torch.Tensor] = {}
+        self._pools: dict[tuple[str, torch.dtype], torch.Tensor] = {}
         self.rehearsing = False
 
     @property
@@ -43,14 +43,13 @@ class Bench:
         """The size to run at. A smoke run shrinks it, but keeps the width's remainder and so its alignment."""
         return (min(rows, 6), min(width, 64 + width % 32)) if self.smoke else (rows, width)
 
-    def random(self, role: str, shape: tuple[int, ...], dtype: torch.dtype, device: str | None = None) -> torch.Tensor:
+    def random(self, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Normal values with deviation 2, enough to reach the clamps. One buffer serves a role: never write to it."""
-        device = device or self.device
-        key, count = (role, dtype, device), math.prod(shape)
+        key, count = (role, dtype), math.prod(shape)
         if key not in self._pools or self._pools[key].numel() < count:
-            self._pools[key] = torch.empty(count, dtype=dtype, device=device)
+            self._pools[key] = torch.empty(count, dtype=dtype, device=self.device)
             if not self.rehearsing:
-                generator = torch.Generator(device).manual_seed(zlib.crc32(role.encode()))
+                generator = torch.Generator(self.device).manual_seed(zlib.crc32(role.encode()))
                 self._pools[key].normal_(0, 2, generator=generator)
         return self._pools[key][:count].view(shape)
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-import cupy_act as ca
-
 from .activation import Arrays, Call
 from .autograd import check_step
 from .bench import Bench
@@ -22,14 +20,12 @@ def load_jax() -> ModuleType:
     return load("jax")
 
 
-def swiglu(**arrays: Any) -> Any:
-    return ca.swiglu(**arrays)
-
-
-def fused_by_xla(x: Any, bias: Any, row_scale: Any) -> Any:
-    jax = load_jax()
-    a, u = jax.numpy.split(x.astype("float32") + bias.astype("float32"), 2, -1)
-    return (jax.nn.silu(a) * u * row_scale[:, None]).astype(x.dtype)
+def plain_gated(op: str, x: Any, bias: Any = None, row_scale: Any = None) -> Any:
+    """For XLA to fuse: "swiglu" or "geglu"."""
+    jax, wide = load_jax(), x.astype("float32")
+    a, u = jax.numpy.split(wide if bias is None else wide + bias.astype("float32"), 2, -1)
+    y = (jax.nn.silu(a) if op == "swiglu" else jax.nn.gelu(a, approximate=False)) * u
+    return (y if row_scale is None else y * row_scale[:, None]).astype(x.dtype)
 
 
 def _to_jax(bench: Bench, arrays: Arrays) -> Arrays:
@@ -64,7 +60,7 @@ def jitted(name: str, bench: Bench, call: Call, forward: Callable[..., Any], *, 
     return Contender(name, prepare, preload=load_jax)
 
 
-def residuals(name: str, bench: Bench, call: Call, forward: Callable[..., Any]) -> Contender:
+def residuals(bench: Bench, call: Call, forward: Callable[..., Any]) -> Contender:
     """Runs to y and the megabytes that `jax.vjp` keeps beside the inputs."""
 
     def prepare() -> Trial:
@@ -78,6 +74,6 @@ def residuals(name: str, bench: Bench, call: Call, forward: Callable[..., Any]) 
                 kept.pop(array.unsafe_buffer_pointer(), None)
             return {"y": y.block_until_ready(), "megabytes": sum(kept.values()) / 1e6}
 
-        return Trial(run, lambda results: call.check(tensors, _to_torch({"y": results["y"]}), peer=name != OURS))
+        return Trial(run, lambda results: call.check(tensors, _to_torch({"y": results["y"]})))
 
-    return Contender(name, prepare, preload=load_jax)
+    return Contender(OURS, prepare, preload=load_jax)

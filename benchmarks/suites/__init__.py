@@ -1,55 +1,22 @@
-"""A suite is a function from a `Bench` to its cases, one to a file. Listing cases must cost nothing."""
+"""A suite is a function from a `Bench` to its cases. Listing cases must cost nothing."""
 
-from . import (
-    bridges,
-    catalogue,
-    conv_serving,
-    cpu_jax,
-    cpu_torch,
-    defined,
-    deltanet,
-    experts,
-    fp8,
-    fp8_layers,
-    fp8_training,
-    host,
-    layers,
-    layouts,
-    models,
-    norms,
-    numpy_backend,
-    parameters,
-    routing,
-    scaling,
-    startup,
-    sweep,
-    swiglu,
-)
+import importlib
 
-# They run in this order. `layers` and `bridges` attach the profiler, which slows every later launch.
+from . import cpu, scaling
+
+
+def _in_files(*names: str) -> dict:
+    return {name: importlib.import_module(f".{name}", __name__).cases for name in names}
+
+
+# They run in this order.
 SUITES = {
-    "sweep": sweep.cases,
-    "host": host.cases,
-    "swiglu": swiglu.cases,
-    "catalogue": catalogue.cases,
-    "defined": defined.cases,
-    "parameters": parameters.cases,
-    "experts": experts.cases,
-    "routing": routing.cases,
-    "fp8": fp8.cases,
-    "fp8_training": fp8_training.cases,
-    "fp8_layers": fp8_layers.cases,
-    "layouts": layouts.cases,
-    "deltanet": deltanet.cases,
-    "conv_serving": conv_serving.cases,
-    "norms": norms.cases,
-    "scaling": scaling.cases,
+    **_in_files("sweep", "host", "swiglu", "catalogue", "defined", "parameters", "experts", "routing", "fp8"),
+    **_in_files("fp8_training", "fp8_layers", "layouts", "deltanet", "conv_serving", "norms", "scaling"),
     "memory": scaling.memory_cases,
-    "startup": startup.cases,
-    "models": models.cases,
-    "layers": layers.cases,
-    "bridges": bridges.cases,
-    "numpy": numpy_backend.cases,
-    "cpu_torch": cpu_torch.cases,
-    "cpu_jax": cpu_jax.cases,
+    **_in_files("startup", "models"),
+    **_in_files("layers", "bridges"),  # These attach the profiler, which slows every later launch.
+    "numpy": cpu.numpy_cases,
+    "cpu_torch": cpu.torch_cases,
+    "cpu_jax": cpu.jax_cases,
 }

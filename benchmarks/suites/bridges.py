@@ -6,7 +6,7 @@ from functools import partial
 
 from .. import autograd, peers, xla
 from ..activation import ALIGNED_SHAPES, Call
-from ..autograd import Forward, check_step, leaves_of, ours_step
+from ..autograd import Forward, check_step, leaves_of
 from ..bench import Bench
 from ..harness import OURS, Case, Contender, Target, Trial, at_most, times_fastest_peer
 
@@ -49,17 +49,17 @@ def cases(bench: Bench) -> Iterator[Case]:
         return peers.compiled(autograd.swiglu, bench.smoke)(**arrays)
 
     for call in (WIDE, DENSE):
-        yield beside_bare("autograd", call, ours_step(OURS, bench, call, lambda: autograd.swiglu))
-        ours = ours_step(OURS, bench, call, lambda: compiled, **peers.compiler_warmup(bench, ("compiled", call)))
+        yield beside_bare("autograd", call, autograd.step(OURS, bench, call, lambda: autograd.swiglu))
+        ours = autograd.step(OURS, bench, call, lambda: compiled, **peers.compiler_warmup(bench, ("compiled", call)))
         yield beside_bare("compiled", call, ours)
     forward = replace(WIDE, backward=False)
     for call in (forward, WIDE, DENSE):
-        yield beside_bare("jax.jit", call, xla.jitted(OURS, bench, call, xla.swiglu))
+        yield beside_bare("jax.jit", call, xla.jitted(OURS, bench, call, autograd.swiglu))
     grad = partial(xla.jitted, bench=bench, call=WIDE, with_y=False)
-    ours, fusion = grad(OURS, forward=xla.swiglu), grad("xla", forward=xla.fused_by_xla)
+    ours, fusion = grad(OURS, forward=autograd.swiglu), grad("xla", forward=partial(xla.plain_gated, "swiglu"))
     yield timed(f"jax.grad/{WIDE.name}", ours, fusion, times_fastest_peer(0.5))
 
     kept = partial(Case, targets=(at_most(0),), unit="MB")
     yield kept("kept/autograd", _recorded(bench, forward, autograd.swiglu), bench.kept_memory)
     yield kept("kept/compiled", _recorded(bench, forward, compiled), bench.kept_memory)
-    yield kept("kept/jax.vjp", xla.residuals(OURS, bench, forward, xla.swiglu), lambda run: run()["megabytes"])
+    yield kept("kept/jax.vjp", xla.residuals(bench, forward, autograd.swiglu), lambda run: run()["megabytes"])

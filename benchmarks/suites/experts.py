@@ -14,6 +14,7 @@ from cupy_act.nn import GroupedMLP
 
 from .. import peers, reference
 from ..activation import Arrays, Run, bind_op
+from ..autograd import differentiated
 from ..bench import Bench
 from ..cases import contender, timed, torch_compile
 from ..check import check_norm, compare, sample_rows
@@ -190,9 +191,7 @@ class Layer:
         return function(group_sizes=self.group_sizes, **self.inputs, **self.weights)
 
     def with_gradients(self, y: torch.Tensor) -> Arrays:
-        leaves = self.inputs | self.weights
-        gradients = torch.autograd.grad(y, list(leaves.values()), self.dy)
-        return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
+        return differentiated(y, self.dy, self.inputs | self.weights)
 
     def check(self, results: Arrays) -> None:
         """The first and the last expert, in float64."""

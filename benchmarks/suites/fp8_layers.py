@@ -3,17 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import cupy_act as ca
-from cupy_act._nn.fp8 import passes
 
 from .. import peers
 from ..activation import Arrays
+from ..autograd import differentiated
 from ..bench import Bench
 from ..check import check_norm
 from ..harness import OURS, Case, Contender, Trial, times_fastest_peer
@@ -70,87 +68,49 @@ class Layer:
         return partial(peers.compiled(_plain, self.smoke), linears)
 
     def step(self, forward: Forward) -> Arrays:
-        return _differentiated(forward(self.x), self.dy, {"x": self.x, **self.weights})
+        return differentiated(forward(self.x), self.dy, {"x": self.x, **self.weights})
 
     def forward_alone(self, forward: Forward) -> Arrays:
         """On a copy of x, so that it counts against whoever keeps it."""
         return {"y": forward(self.x.clone())}
 
-    def products_alone(self, fp8: ca.FP8) -> Trial:
-        product, calls = passes.product, []
-
-        def recording(*operands: Any, **options: Any) -> torch.Tensor:
-            calls.append(partial(product, *operands, **options))
-            return calls[-1]()
-
-        with mock.patch.object(passes, "product", recording):
-            results = self.step(self.ours(fp8))
-
-        def run() -> Arrays:
-            for call in calls:
-                call()
-            return results
-
-        return Trial(run, partial(self.check, FP8_ERROR))
-
     @cached_property
     def _exact(self) -> Arrays:
         leaves = {name: each.detach().double().requires_grad_() for name, each in {"x": self.x, **self.weights}.items()}
         linears = {name: partial(F.linear, weight=leaves[name]) for name in self.weights}
-        return _differentiated(_plain(linears, leaves["x"]), self.dy.double(), leaves)
+        return differentiated(_plain(linears, leaves["x"]), self.dy.double(), leaves)
 
     def check(self, allowed: float | None, results: Arrays) -> None:
         for name, result in results.items():
             check_norm(name, result.detach(), self._exact[name], BF16, allowed)
 
 
-def _differentiated(y: torch.Tensor, dy: torch.Tensor, leaves: Arrays) -> Arrays:
-    return {"y": y.detach(), **dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))}
-
-
-class Way(NamedTuple):
-    """To compute the layer."""
-
-    name: str
-    forward: Callable[[Layer], Forward]
-    allowed: float | None  # None: what bfloat16 explains
-    warmup: dict[str, Any]  # Fields of a `Contender`.
-
-    def contender(self, layer: Callable[[], Layer], run: Callable[[Layer, Forward], Arrays]) -> Contender:
-        def prepare() -> Trial:
-            return Trial(partial(run, layer(), self.forward(layer())), partial(layer().check, self.allowed))
-
-        return Contender(self.name, prepare, **self.warmup if run is Layer.step else {})
-
-
 def cases(bench: Bench) -> Iterator[Case]:
-    layer, time = cache(partial(Layer, bench)), partial(bench.queued_time, steps=10)
+    layer = cache(partial(Layer, bench))
 
-    def compared(name: str, ways: tuple[Way, ...], **targets: float) -> Iterator[Case]:
+    def contender(name: str, forward: Callable[[Layer], Forward], key: str, run: Callable[..., Arrays]) -> Contender:
+        def prepare() -> Trial:
+            allowed = None if key == "bfloat16" else FP8_ERROR  # None: what bfloat16 explains.
+            return Trial(partial(run, layer(), forward(layer())), partial(layer().check, allowed))
+
+        if name == "eager" or run is not Layer.step:
+            return Contender(name, prepare)
+        preload = partial(peers.load, TORCHAO) if name == "torchao" else None
+        return Contender(name, prepare, 10.0, ("fp8_layers", key), preload)
+
+    def compared(kind: str, key: str, rivals: dict[str, Callable[[Layer], Forward]], **ratios: float) -> Iterator[Case]:
         for what, run, measure, options in (
-            ("time", Layer.step, time, {"rounds": bench.rounds}),
+            ("time", Layer.step, partial(bench.queued_time, steps=10), {"rounds": bench.rounds}),
             ("kept_memory", Layer.forward_alone, bench.kept_memory, {"unit": "MB"}),
             ("peak_memory", Layer.step, bench.peak_memory, {"unit": "MB"}),
         ):
-            ours, *rivals = (way.contender(layer, run) for way in ways)
-            target = (times_fastest_peer(targets[what]),) if what in targets else ()
-            yield Case(f"{name}/{what}", ours, measure, tuple(rivals), target, **options)
+            ours = contender(OURS, partial(Layer.ours, fp8=FORMATS[kind][0]), kind, run)
+            theirs = tuple(contender(name, forward, key, run) for name, forward in rivals.items())
+            target = (times_fastest_peer(ratios[what]),) if what in ratios else ()
+            yield Case(f"{kind}/{key}/{what}", ours, measure, theirs, target, **options)
 
-    def warmup(key: str, **fields: Any) -> dict[str, Any]:
-        """The same cost for all, which gives each a process of its own."""
-        return fields | {"compile_seconds": 10.0, "compile_key": ("fp8_layers", key)}
-
-    def torchao(recipe: str) -> Way:
-        fields = warmup(recipe, preload=partial(peers.load, TORCHAO))
-        return Way("torchao", partial(Layer.torchao, recipe=recipe), FP8_ERROR, fields)
-
-    eager = Way("eager", Layer.eager, None, {})
-    compiled = Way("torch.compile", Layer.compiled, None, warmup("bfloat16", **peers.compiler_warmup(bench, None)))
-    for kind, (fp8, share) in FORMATS.items():
-        ours = Way(OURS, partial(Layer.ours, fp8=fp8), FP8_ERROR, warmup(kind))
-        yield from compared(f"{kind}/bfloat16", (ours, eager, compiled), time=share, kept_memory=1)
-        products = Contender(OURS, lambda fp8=fp8: layer().products_alone(fp8))
-        yield Case(f"{kind}/products", products, time, rounds=bench.rounds)
-        if kind == "row":
-            yield from compared("row/rowwise", (ours, torchao("rowwise")), time=1)
-            yield from compared("row/tensorwise", (ours, torchao("tensorwise")))
+    for kind, (_, share) in FORMATS.items():
+        rivals = {"eager": Layer.eager, "torch.compile": Layer.compiled}
+        yield from compared(kind, "bfloat16", rivals, time=share, kept_memory=1)
+    yield from compared("row", "rowwise", {"torchao": partial(Layer.torchao, recipe="rowwise")}, time=1)
+    yield from compared("row", "tensorwise", {"torchao": partial(Layer.torchao, recipe="tensorwise")})

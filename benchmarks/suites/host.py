@@ -3,20 +3,22 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import cupy_act as ca
 
-from .. import peers
+from .. import peers, xla
 from ..activation import Arrays, Call
-from ..autograd import ours_step, peer_step
+from ..autograd import step
 from ..bench import Bench
+from ..check import check_norm
 from ..harness import OURS, Case, Contender, Trial, times_fastest_peer
-from . import host_routes
 
-PLAIN = Call("swiglu", (16, 1024), row_scale=False)
+ROWS, WIDTH, LAYERS, TAPS = 16, 1024, 8, 4
+PLAIN = Call("swiglu", (ROWS, WIDTH), row_scale=False)
 LOADED = replace(PLAIN, row_scale=True, bias=True, limit=3.3)
 # Narrow, so that the GPU keeps up with the host at every row count from here on.
 FIRST_ROWS, NARROW = 2049, 64
@@ -79,7 +81,79 @@ def _liger_step(bench: Bench, call: Call) -> Contender:
 
         return forward
 
-    return peer_step("liger", bench, call, load, compile_seconds=1.0, compile_key="step")
+    return step("liger", bench, call, load, compile_seconds=1.0, compile_key="step")
+
+
+def _halves(bench: Bench, dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
+    return [bench.random(role, (ROWS, WIDTH), dtype).clone() for role in ("x", "up")]
+
+
+def _trial(run: Callable[[], Any], expected: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> Trial:
+    """Only the first call is checked, since some write over their inputs."""
+    return Trial(run, lambda result: check_norm("y", torch.from_dlpack(result), expected, dtype))
+
+
+def _in_place(bench: Bench) -> Trial:
+    a, u = _halves(bench)
+    return _trial(partial(ca.swiglu, a, u, out=a), F.silu(a.double()) * u)
+
+
+def _conv_step(bench: Bench) -> Trial:
+    x, weight = _halves(bench)[0][:, None], bench.random("weight", (WIDTH, TAPS), torch.bfloat16)
+    bias, history = bench.random("bias", (WIDTH,), x.dtype), bench.random("history", (ROWS, TAPS - 1, WIDTH), x.dtype)
+    history, window = history.clone(), torch.cat((history, x), 1).double()
+    expected = F.silu((window * weight.T).sum(1, keepdim=True) + bias)
+    return _trial(partial(ca.causal_conv1d, x, weight, bias, history=history, history_out=history), expected)
+
+
+def _in_cupy(bench: Bench, *, is_ours: bool) -> Trial:
+    gate, up = _halves(bench, torch.float32)
+    a, u = map(peers.load("numpy" if bench.smoke else "cupy").from_dlpack, (gate, up))
+    if is_ours:
+        return _trial(partial(ca.swiglu, a, u, out=a.copy()), F.silu(gate.double()) * up, gate.dtype)
+    return _trial(partial(a.__mul__, u), gate.double() * up, gate.dtype)
+
+
+def _products(activation: Callable[[Any], Any], x: Any, weights: list[Any]) -> Any:
+    for weight in weights:
+        x = activation(x @ weight)
+    return x
+
+
+def _sliced(silu: Callable[[Any], Any], x: Any) -> Any:
+    width = x.shape[-1] // 2
+    return silu(x[:, :width]) * x[:, width:]
+
+
+def _chain_arrays(bench: Bench) -> tuple[torch.Tensor, list[torch.Tensor], torch.Tensor]:
+    """x, the weights, and the result. With random weights each layer would double the error of the one before.
+
+    So every gate is a multiple of x's first column, and that column is held at 1, where its own formula is flat.
+    """
+    x, weights = _halves(bench)[0], []
+    x[:, 0] = 1
+    y = x.double()
+    for layer in range(2 if bench.smoke else LAYERS):
+        weight = bench.random(f"weight{layer}", (WIDTH, 2 * WIDTH), x.dtype) / (2 * WIDTH**0.5)
+        weight[:, : WIDTH + 1] = 0
+        weight[0, 0], weight[0, WIDTH], weight[0, 1:WIDTH] = -2.22, -4.59, 1.28
+        weights.append(weight)
+        y = _sliced(F.silu, y @ weight.double())
+    return x, weights, y
+
+
+def _compiled(bench: Bench, activation: Callable[[Any], Any]) -> Trial:
+    x, weights, expected = _chain_arrays(bench)
+    function = peers.compiled(partial(_products, activation), bench.smoke)
+    return _trial(partial(function, x, weights), expected)
+
+
+def _jitted(bench: Bench, *, is_ours: bool) -> Trial:
+    jax, (x, weights, expected) = xla.load_jax(), _chain_arrays(bench)
+    bench.synchronize()
+    function = jax.jit(partial(_products, ca.swiglu if is_ours else partial(_sliced, jax.nn.silu)))
+    x, *weights = map(jax.numpy.from_dlpack, (x, *weights))
+    return _trial(lambda: function(x, weights).block_until_ready(), expected)
 
 
 def cases(bench: Bench) -> Iterator[Case]:
@@ -104,9 +178,19 @@ def cases(bench: Bench) -> Iterator[Case]:
 
     compiled = partial(peers.compiled, _expression, bench.smoke)
     rivals = (
-        peer_step("eager", bench, PLAIN, lambda: _expression),
+        step("eager", bench, PLAIN, lambda: _expression),
         _liger_step(bench, separate),
-        peer_step("torch.compile", bench, PLAIN, compiled, **peers.compiler_warmup(bench, "step")),
+        step("torch.compile", bench, PLAIN, compiled, **peers.compiler_warmup(bench, "step")),
     )
-    yield case("autograd", ours_step(OURS, bench, PLAIN, lambda: ca.swiglu), rivals, 1, max(calls // 4, 1))
-    yield from host_routes.cases(bench)
+    yield case("autograd", step(OURS, bench, PLAIN, lambda: ca.swiglu), rivals, 1, max(calls // 4, 1))
+
+    def of(name: str, prepare: Callable[..., Trial], **options: Any) -> Contender:
+        return Contender(name, partial(prepare, bench, **options))
+
+    yield case("out/in_place", of(OURS, _in_place), (silu,), 2.2)
+    yield case("out/convolution_step", of(OURS, _conv_step), (silu,), 3)
+    yield case("out/cupy", of(OURS, _in_cupy, is_ours=True), (of("a * u", _in_cupy, is_ours=False),), 1.4)
+    ours = of(OURS, _compiled, activation=ca.swiglu)
+    inductor = of("torch.compile", _compiled, activation=partial(_sliced, F.silu))
+    yield case("eight_products/compiled", ours, (inductor,), 1.25, max(calls // 8, 1))
+    yield case("eight_products/jax.jit", of(OURS, _jitted, is_ours=True), (of("xla", _jitted, is_ours=False),), 1.18)

@@ -14,6 +14,7 @@ import cupy_act as ca
 
 from .. import peers
 from ..activation import Arrays
+from ..autograd import differentiated
 from ..bench import Bench
 from ..check import check_norm
 from ..harness import OURS, Case, Contender, Trial, share_of_limit, times_fastest_peer
@@ -87,9 +88,7 @@ class Layer:
         return partial((source.LigerSwiGLUMLP if self.model == "llama" else source.LigerExperts).forward, self.module)
 
     def step(self, forward: Callable[..., torch.Tensor]) -> Arrays:
-        y = forward(*self.inputs)
-        gradients = torch.autograd.grad(y, list(self.leaves.values()), self.dy)
-        return {"y": y.detach(), **dict(zip(self.leaves, gradients, strict=True))}
+        return differentiated(forward(*self.inputs), self.dy, self.leaves)
 
     @torch.no_grad()
     def decode(self, forward: Callable[..., torch.Tensor]) -> Arrays:
@@ -107,36 +106,24 @@ class Layer:
             if name in results:
                 check_norm(name, results[name][-8:], expected.double(), BF16)
 
-    def only(self, part: str) -> Callable[[], Arrays]:
-        """Our step's "products", or the "rest", which is handed the products' results."""
-        product, calls = F.grouped_mm, []
+    def without_products(self) -> Trial:
+        """Our step, which is handed the results that its products had the first time."""
+        product, products = F.grouped_mm, []
 
         def recording(*operands: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-            run = partial(product, *(each.detach() for each in operands), offs=offs)
-            calls.append((run, run()))
-            return calls[-1][1].detach()
+            products.append(product(*(each.detach() for each in operands), offs=offs))
+            return products[-1].detach()
 
         def step_with(stand_in: Callable[..., torch.Tensor]) -> Arrays:
             with mock.patch.object(F, "grouped_mm", stand_in):
                 return self.step(self.ours())
 
-        def products() -> Arrays:
-            for run, _ in calls:
-                run()
-            return results
-
         def rest() -> Arrays:
-            known = iter(calls)
-            return step_with(lambda *_, offs: next(known)[1].detach())
+            known = iter(products)
+            return step_with(lambda *_, offs: next(known).detach())
 
-        results = step_with(recording)
-        return products if part == "products" else rest
-
-
-def _traffic_beside_products(model: str) -> int:
-    """Permute and combine in both directions, and the activation in both."""
-    _, hidden, intermediate, _, top = MODELS[model]
-    return 2 * TOKENS * (4 * (1 + top) * hidden + 8 * top * intermediate)
+        step_with(recording)
+        return Trial(rest, self.check)
 
 
 def _contender(
@@ -170,23 +157,13 @@ def _training_cases(bench: Bench, model: str) -> Iterator[Case]:
     yield Case(f"{model}/peak_memory", ours, bench.peak_memory, tuple(rivals), (times_fastest_peer(memory),), unit="MB")
 
 
-def _part_cases(bench: Bench, model: str) -> Iterator[Case]:
+def _rest_case(bench: Bench, model: str) -> Case:
     """By the profiler, as the rest alone is too short to hide the host."""
-
-    def prepare(part: str) -> Trial:
-        layer = Layer(bench, model, TOKENS)
-        return Trial(layer.only(part), layer.check)
-
-    products, rest = (Contender(OURS, partial(prepare, part)) for part in ("products", "rest"))
-    yield Case(f"{model}/products", products, bench.kernel_time)
-    yield Case(
-        f"{model}/rest",
-        rest,
-        bench.kernel_time,
-        (),
-        (share_of_limit(1 / 1.2),),
-        traffic=_traffic_beside_products(model),
-    )
+    _, hidden, intermediate, _, top = MODELS[model]
+    # Permute and combine in both directions, and the activation in both.
+    traffic = 2 * TOKENS * (4 * (1 + top) * hidden + 8 * top * intermediate)
+    rest = Contender(OURS, lambda: Layer(bench, model, TOKENS).without_products())
+    return Case(f"{model}/rest", rest, bench.kernel_time, targets=(share_of_limit(1 / 1.2),), traffic=traffic)
 
 
 def _decoding_cases(bench: Bench, model: str, tokens: int) -> Iterator[Case]:
@@ -206,4 +183,4 @@ def cases(bench: Bench) -> Iterator[Case]:
     for model in MODELS:
         yield from _training_cases(bench, model)
     for model in ("qwen3_moe", "gpt_oss"):  # last, as the profiler slows every later launch
-        yield from _part_cases(bench, model)
+        yield _rest_case(bench, model)

@@ -32,7 +32,7 @@ def _until_ready(process: subprocess.Popen[str]) -> str:
 
 def first_calls(bench: Bench, labels: list[str], states: list[str]) -> tuple[Arrays, dict[str, Arrays]]:
     """The inputs, and for each state of the cache what a new process computed from them and how long it took."""
-    inputs = {name: array.clone() for name, array in CALLS["backward_bias"].arrays(bench, "cpu").items()}
+    inputs = CALLS["backward_bias"].arrays(Bench(bench.smoke, "cpu"))
     outputs = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         np.savez(f"{folder}/inputs.npz", **{name: array.float().numpy() for name, array in inputs.items()})
