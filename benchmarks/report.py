@@ -1,5 +1,6 @@
 """The table and the JSON. Both are rewritten as the run goes, so a run that is killed leaves its results."""
 
+import contextlib
 import json
 import os
 import platform
@@ -11,32 +12,18 @@ from typing import Any
 
 from .harness import OURS
 from .peers import LIGER_TUNING
+from .score import Record, match
 
-Record = dict[str, Any]
-
-PACKAGES = (
-    "numpy",
-    "cupy-cuda12x",
-    "cupy-cuda13x",
-    "torch",
-    "triton",
-    "liger-kernel",
-    "megatron-core",
-    "torchao",
-    "fla-core",
-    "jax",
-    "transformers",
-)
+PACKAGES = ("numpy", "cupy-cuda12x", "cupy-cuda13x", "torch", "triton", "jax", "transformers")
+PEER_PACKAGES = ("liger-kernel", "megatron-core", "torchao", "fla-core")
 SAVE_SECONDS = 1
 
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        try:
+    for package in (*PACKAGES, *PEER_PACKAGES):
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 
@@ -61,50 +48,50 @@ def _as_json(machine: dict[str, Any], records: list[Record]) -> str:
     return f'{json.dumps(machine)[:-1]}, "cases": [\n{cases}\n]}}'
 
 
-def number(value: float | None) -> str:
+def _number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.2f}" if value < 20 else f"{value:.1f}" if value < 1000 else f"{value:.0f}"
 
 
-def figure(record: Record, name: str, template: str) -> str:
-    return "-" if record[name] is None else template.format(record[name])
+def _figures(record: Record) -> tuple[str, str]:
+    """The share of the limit, and the ratio to the best peer."""
+    result = match(record)
+    return "-" if record["share"] is None else f"{record['share']:.1%}", f"{result.ratio:.3f}x" if result else "-"
 
 
-def target_text(target: dict[str, Any], unit: str) -> str:
+def _target_text(target: dict[str, Any], unit: str) -> str:
     bound = target["bound"]
     texts = {"share": f"{bound:.0%}", "ratio": f"{bound:.3g}x", "value": f"{bound:g}{unit}"}
     text = texts.get(target["figure"], f"{bound:.3g}x {target['figure']}")
     return (">=" if target["at_least"] else "<=") + text
 
 
-def cell(result: dict[str, Any] | None) -> str:
+def _cell(result: dict[str, Any] | None) -> str:
     if result is None:
         return "-"
-    return {"not installed": "n/a", "failed": "failed"}.get(result["status"]) or number(result["value"])
+    return {"not installed": "n/a", "failed": "failed"}.get(result["status"]) or _number(result["value"])
 
 
 def summary(record: Record) -> str:
     """One line of progress."""
     if record["value"] is None:
         return f"{record['name']} FAILED {record['contenders'][OURS]['error']}"
-    figures = (figure(record, "share", "{:.1%}"), figure(record, "ratio", "{:.3f}x"))
-    shown = [figure for figure in figures if figure != "-"]
-    return " ".join((record["name"], number(record["value"]), record["unit"], *shown, record["verdict"]))
+    shown = [figure for figure in _figures(record) if figure != "-"]
+    return " ".join((record["name"], _number(record["value"]), record["unit"], *shown, record["verdict"]))
 
 
-def _suite_table(suite: str, records: list[Record]) -> list[str]:
+def suite_table(suite: str, records: list[Record]) -> list[str]:
     names = list(dict.fromkeys(name for record in records for name in record["contenders"]))
     rows = [[suite, "unit", *names, "limit", "share", "ratio", "target", "verdict"]]
     rows += [
         [
             record["name"].partition("/")[2],
             record["unit"],
-            *(cell(record["contenders"].get(name)) for name in names),
-            number(record["limit"]),
-            figure(record, "share", "{:.1%}"),
-            figure(record, "ratio", "{:.3f}"),
-            " ".join(target_text(target, record["unit"]) for target in record["targets"]) or "-",
+            *(_cell(record["contenders"].get(name)) for name in names),
+            _number(record["limit"]),
+            *_figures(record),
+            " ".join(_target_text(target, record["unit"]) for target in record["targets"]) or "-",
             record["verdict"],
         ]
         for record in records
@@ -165,7 +152,7 @@ class Report:
 
     def table(self) -> str:
         suites = by_suite(self.records)
-        lines = [line for suite, records in suites.items() for line in (*_suite_table(suite, records), "")]
+        lines = [line for suite, records in suites.items() for line in (*suite_table(suite, records), "")]
         return "\n".join([*lines, *self._troubles(), *self._footer()])
 
     def _troubles(self) -> list[str]:
@@ -184,7 +171,7 @@ class Report:
         limit = f"; the limit is {', '.join(map(str, rates))} GB/s" if rates else ""
         verdicts = Counter(record["verdict"] for record in self.records)
         return [
-            "share: the limit's time over ours. ratio: ours over the fastest peer's.",
+            "share: the limit's time over ours. ratio: ours over the best other library's, or else a yardstick's.",
             place + limit,
             ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
             "; ".join(f"{verdict}: {count}" for verdict, count in verdicts.items()),

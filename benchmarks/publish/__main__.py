@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from ..report import by_suite
+from ..report import by_suite, suite_table
 from . import chart, sections
 
 ROOT = Path(__file__).parents[2]
@@ -21,15 +21,15 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--show", metavar="SUITE", help="print every case of this suite, and write nothing")
     args = parser.parse_args(argv)
     results = json.loads(args.results.read_text())
-    texts = sections.of(results)
     if args.show:
         if args.show not in (suites := by_suite(results["cases"])):
             parser.error(f"no suite {args.show!r} in {args.results}, which has {', '.join(sorted(suites))}")
-        print(texts[args.show])
+        print("\n".join(suite_table(args.show, suites[args.show])))
         return
     if results["smoke"] and args.root.resolve() == ROOT.resolve():
         parser.error("a smoke run's figures mean nothing; give another --root to try it")
 
+    texts = sections.of(results)
     drawn = chart.draw(results, args.root / "docs/benchmark.png")
     texts["chart"] = f"![{chart.CAPTION}](docs/benchmark.png)" if drawn else ""
     for page in (args.root / name for name in PAGES):

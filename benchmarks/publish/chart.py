@@ -5,9 +5,9 @@ from typing import Any
 
 from ..harness import OURS
 from ..peers import LIGER_TUNING, liger_experts_are_tuned
-from ..report import Record
+from ..score import RIVALS, Record, match, peers_of
+from .sections import amount
 from .selection import CHART
-from .tables import RIVALS, amount, match, peers_of
 
 CAPTION = "Time of two models, two layers and two kernels, in cupy_act and in its peers"
 LONGEST_BAR = 3  # Times ours. An unfused kernel would dwarf the rest.

@@ -24,8 +24,8 @@ from benchmarks.cases import contender, timed
 from benchmarks.check import WrongResultError
 from benchmarks.harness import OURS, Case, Contender, Trial, at_most, run_case, share_of_limit, times_fastest_peer
 from benchmarks.publish import __main__ as publish
-from benchmarks.publish import sections
-from benchmarks.report import Report
+from benchmarks.publish import sections, selection
+from benchmarks.report import Report, suite_table, summary
 from benchmarks.suites import SUITES, scaling, sweep, swiglu
 
 ROOT = Path(__file__).parents[2]
@@ -50,7 +50,7 @@ def test_every_case_runs_and_passes_its_check(suite, tmp_path):
     assert len({case["name"] for case in cases}) == len(list(SUITES[suite](BENCH)))
     assert [result for case in cases for result in case["contenders"].values() if result["status"] != "ok"] == []
     assert sorted(path.name for path in tmp_path.iterdir()) == ["results.json", "results.txt"]
-    assert sections.of(json.loads((tmp_path / "results.json").read_text()))[suite].startswith("| Case")
+    assert f"| `{suite}` | {len(cases)} |" in sections.of(json.loads((tmp_path / "results.json").read_text()))["ties"]
 
 
 def test_command_line_with_a_warm_up(tmp_path):
@@ -247,6 +247,21 @@ def test_every_suite_has_its_place_in_the_manual():
     assert {name for titles in sections.TABLES.values() for name in titles.values()} <= measured
 
 
+def test_the_manual_shows_only_cases_that_exist():
+    names = {case.name for case in cli.select(cli.parse([]), BENCH)}
+    assert {name for titles in (*selection.TABLES.values(), selection.CHART) for name in titles.values()} <= names
+
+
+@pytest.mark.parametrize(("ours", "is_shown"), [(25, False), (125, True)])
+def test_a_kernel_gets_no_credit_for_beating_eager_alone(ours, is_shown):
+    case = Case("swiglu/32768x2048/fwd", constant(OURS, ours), lambda run: run(), (constant("eager", 100),))
+    record = run_case(case, None)
+    texts = sections.of({"card": None, "versions": {}, "cases": [record]})
+    for text in (summary(record), *suite_table("swiglu", [record])[1:], texts["main_job"], texts["ties"]):
+        assert (f"{ours / 100:.2f}" in text) == is_shown
+    assert f"| `swiglu` | 1 | 0 | 0 | {int(is_shown)} |" in texts["ties"]
+
+
 def test_publishing_shows_misses_and_losses_and_can_be_repeated(tmp_path, capsys):
     def case(name, ours):
         rivals, targets = (constant("liger", 100),), (times_fastest_peer(1.02),)
@@ -264,8 +279,8 @@ def test_publishing_shows_misses_and_losses_and_can_be_repeated(tmp_path, capsys
     assert "| Forward | 101 µs | 100 µs (Liger) | 1.01, a tie | 99% |" in readme
     assert "| `swiglu` | 3 | 0 | 2 | 1 | 1 | 1.50 times Liger |" in performance
     publish.main([str(report.json_path), "--show", "swiglu"])
-    suite = capsys.readouterr().out
-    assert "| `32768x2048/fwd/separate/limit` | µs | 150.0 | 100.0 | 66.7% | 1.50 | **missed <=1.02x** |" in suite
+    suite = " ".join(capsys.readouterr().out.split())
+    assert "32768x2048/fwd/separate/limit us 150.0 100.0 100.0 66.7% 1.500x <=1.02x MISSED" in suite
     assert (tmp_path / "docs/benchmark.png").exists()
     assert publish_into(tmp_path, report.json_path) == [readme, performance]
     with pytest.raises(SystemExit):
