@@ -165,11 +165,9 @@ ROUTES = {
 
 
 def _bytes(tensor):
-    return (
-        tensor.dtype,
-        tuple(tensor.shape),
-        tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes(),
-    )
+    # Not `contiguous`, which leaves any stride on an axis of size 1.
+    flat = tensor.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+    return tensor.dtype, tuple(tensor.shape), flat.view(torch.uint8).numpy().tobytes()
 
 
 def _our_error(error, op):
