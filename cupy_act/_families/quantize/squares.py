@@ -26,10 +26,10 @@ class Tuning(NamedTuple):
 
 
 UNARY = Tuning(turns=8, turns_ahead=7, resident=768)
-GATED = Tuning(turns=4, turns_ahead=1, resident=1024)
+# Loading only one row ahead is no faster, and takes twice the time with a bias or with GELU.
+GATED = Tuning(turns=4, turns_ahead=3, resident=1024)
 BACKWARD = Tuning(turns=4, turns_ahead=1, resident=1024, planes=2)
-# With a bias, loading only one row ahead takes twice the time, and backward's sums need more than 64 registers.
-GATED_WITH_BIAS = Tuning(turns=4, turns_ahead=3, resident=1024)
+# The sums for a bias's gradient need more than the 64 registers that 1,024 threads leave each.
 BACKWARD_WITH_BIAS = Tuning(turns=8, turns_ahead=2, resident=768, planes=2)
 MIXED_RUNS = Tuning(turns=4, turns_ahead=3, resident=1024, planes=2)  # a packed dx as one part
 
@@ -58,10 +58,11 @@ class Squares:
         self.tiles = self._tiles()
 
     def _choose_tuning(self) -> Tuning:
-        has_bias = "bias" in self.operands.given
-        if self._is_backward:
-            return MIXED_RUNS if not self._has_whole_runs else BACKWARD_WITH_BIAS if has_bias else BACKWARD
-        return UNARY if not self.operands.formula.gated else GATED_WITH_BIAS if has_bias else GATED
+        if not self._is_backward:
+            return GATED if self.operands.formula.gated else UNARY
+        if not self._has_whole_runs:
+            return MIXED_RUNS
+        return BACKWARD_WITH_BIAS if "bias" in self.operands.given else BACKWARD
 
     def _tiles(self) -> Tiling:
         operands, tuning = self.operands, self._tuning
