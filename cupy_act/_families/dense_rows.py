@@ -15,7 +15,7 @@ from .._cuda.workspace import Workspace
 # Where memory runs down the columns, a warp covers several rows, so that its loads share sectors.
 TRANSPOSED_LANES = 2  # threads along a row
 BACKWARD_TRANSPOSED_LANES = 4  # the same in an elementwise backward pass, which has more arrays that are not transposed
-ODD_TRANSPOSED_LANES = 8  # the same where results are stored as single elements, so that a store fills much of a sector
+ODD_TRANSPOSED_LANES = 16  # the same where results are stored as single elements, so that a store fills a sector
 TRANSPOSED_VECTORS = 2  # 16-byte vectors of columns for each thread, in an elementwise forward pass
 _MOST_LANES_WITH_VECTORS = 4  # with more threads along a row, their chunks are single columns
 
