@@ -172,7 +172,9 @@ def _regions(trace: Trace, nodes: list[Node], users: dict[Node, set[Node | None]
             regions.append(region)
             taken.update(region.steps)
     if not regions:
-        raise Unreadable(reason)
+        others = (node.child for node in nodes if node.child is not None and not is_projection(node))
+        has_hook = any(map(internals.call_may_run_hooks, others))
+        raise Unreadable(f"{reason}; a child module with a hook is not read" if has_hook else reason)
     return regions
 
 

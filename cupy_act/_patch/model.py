@@ -65,7 +65,10 @@ def _examine(name: str, module: Module, kinds: Container[Any], report: Report) -
         reason = "its forward has been replaced"
     elif (reading := _first_reading(module, kind)).is_fused:
         report.fused[name], forward = reading.text, PatchedForward(module, kind, (reading,))
-        return [] if is_patched else [(place, forward) for place in places]
+        if is_patched:  # its readings may be stale, and under torch.compile it cannot make a new one
+            vars(module)[MARK].readings = forward.readings
+            return []
+        return [(place, forward) for place in places]
     else:
         reason = reading.text
     if is_reported:

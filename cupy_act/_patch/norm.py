@@ -26,7 +26,7 @@ from .shapes import RESHAPES, autocast_may_change, is_autocast, promoted_dtype
 from .source import UNFUSED, Source, Unreadable
 from .trace import Trace, Value
 
-_NO_NORM = "its formula is no RMS norm over the last axis"
+_NO_NORM = "it is not an RMS norm over the last axis"
 _NORMED = "z / sqrt(mean(z**2) + eps)"
 _WEIGHT = ("parameter", 0)
 _TORCH_RMS_NORM = inspect.signature(torch.nn.functional.rms_norm)

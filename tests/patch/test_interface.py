@@ -60,13 +60,13 @@ def runs_ops(function):
 def test_the_report():
     report = ca.patch(small().append(Scale()))
     assert report.fused == {"0": "gelu", "1": "gelu", "2": "rms_norm(eps=0.5)"}
-    assert report.skipped == {"3": "its formula is no RMS norm over the last axis"}
+    assert report.skipped == {"3": "it is not an RMS norm over the last axis"}
     assert str(report).splitlines() == [
         "Fused 3 modules",
         "    2  *  gelu",
         "    1  2  rms_norm(eps=0.5)",
         "Left 1 module",
-        "    1  3  its formula is no RMS norm over the last axis",
+        "    1  3  it is not an RMS norm over the last axis",
     ]
 
 
@@ -284,6 +284,12 @@ def test_a_loaded_model_stays_patched_through_train_and_eval(duplicate, tmp_path
     assert calls == {name: [True, True] for name in report.fused} and len(calls) == 7
     ca.unpatch(model)
     assert "train" not in vars(model) and not runs_ops(lambda: logits(model.train()))
+
+
+def test_the_report_names_a_hook_on_the_activation():
+    model = small()[0]
+    model[1].register_forward_hook(lambda *_: None)
+    assert "hook" in ca.patch(model).skipped[""]
 
 
 def test_patching_again_restores_a_forward_that_was_reset():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 import time
 from unittest import mock
 
@@ -114,6 +115,20 @@ def test_compiled_training(kind, compiler, device):
     assert not differences(got, trained(plain), TOLERANCE)
     assert compiler.frame_count == 1
     assert bool(our_operators(compiler)) == (kind in WITH_EXPERTS)
+
+
+@pytest.mark.parametrize("change", ["pickled", "limit"])
+@pytest.mark.parametrize("kind", ["gpt_oss"])
+def test_patching_again_prepares_changed_experts_for_the_compiler(kind, change, compiler, device):
+    patched, plain, _ = pair(kind, device, layers=2)
+    if change == "pickled":
+        patched = pickle.loads(pickle.dumps(patched))
+    else:
+        for layer in (*patched.model.layers, *plain.model.layers):
+            layer.mlp.experts.limit = 0.25
+    ca.patch(patched)
+    got = trained(patched, torch.compile(loss_of, backend=compiler, fullgraph=True))
+    assert our_operators(compiler) and not differences(got, trained(plain), TOLERANCE)
 
 
 @pytest.mark.thorough(unless={"kind": ["qwen3_moe", "mamba2"]})
