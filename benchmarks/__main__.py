@@ -38,7 +38,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--update", type=Path, metavar="JSON", help="put the results into this file; its others stay")
     parser.add_argument("--warmup-seconds", type=float, default=300, metavar="S", help="for compiling ahead (300)")
     parser.add_argument("--sweep-seconds", type=float, default=100, metavar="S", help="for the whole sweep (100)")
-    parser.add_argument("--missing", action="store_true", help="run only what the --update file lacks or failed in")
+    parser.add_argument("--missing", action="store_true", help="run what the --update file lacks or has a failure for")
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes on the CPU: tests the benchmarks themselves")
     args = parser.parse_args(argv)
@@ -58,7 +58,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def select(args: argparse.Namespace, bench: Bench) -> list[Case]:
     cases, done = [], set()
     if args.missing and args.update.exists():
-        done = {case["name"] for case in json.loads(args.update.read_text())["cases"] if case["verdict"] != "FAILED"}
+        for record in json.loads(args.update.read_text())["cases"]:
+            if all(result["status"] != "failed" for result in record["contenders"].values()):
+                done.add(record["name"])
     for suite in (name for name in SUITES if name in (args.suites or SUITES)):
         for case in SUITES[suite](bench):
             name = f"{suite}/{case.name}"

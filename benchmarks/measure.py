@@ -1,6 +1,7 @@
 """Ways to measure one call: GPU time, wall-clock time and memory."""
 
 import contextlib
+import gc
 import itertools
 import statistics
 import sys
@@ -117,6 +118,7 @@ def _cupy_pool_bytes() -> int:
 
 def gpu_extra_megabytes(run: Callable[[], dict[str, Any]]) -> float:
     """The peak that a call asks of PyTorch's and CuPy's allocators, less its results."""
+    gc.collect()  # or an earlier case's model may be freed during the call
     if cupy := sys.modules.get("cupy"):
         cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.synchronize()
@@ -131,6 +133,7 @@ def gpu_extra_megabytes(run: Callable[[], dict[str, Any]]) -> float:
 
 def gpu_kept_megabytes(run: Callable[[], dict[str, Any]]) -> float:
     """What stays allocated for as long as a call's results live, less those results."""
+    gc.collect()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = run()
     return (torch.cuda.memory_stats()["requested_bytes.all.current"] - before - _nbytes(results)) / 1e6
