@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,11 @@ def test_a_layer_imports_only_those_below(layer):
     assert files
     for path in files:
         assert set(imported_layers(path)) <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+
+
+def test_every_part_of_the_package_has_a_layer():
+    parts = {module.name for module in pkgutil.iter_modules([str(PACKAGE)])}
+    assert parts - {"nn", "__main__", "cuda_src"} == set(LAYERS)
 
 
 def test_import_needs_no_framework():

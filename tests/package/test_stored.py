@@ -49,6 +49,13 @@ def test_pickled_ops():
     torch.testing.assert_close(stored["layers"][1](x, eps=0), F.normalize(x, dim=-1))
 
 
+def test_pickled_routing_ops_and_methods():
+    stored, x = unpickled("methods.pickle"), ramp(3, 8)
+    assert stored["ops"] == [ca.rms_norm, ca.route, ca.permute, ca.combine]
+    torch.testing.assert_close(stored["backward"](x, x).x, x * (x > 0))
+    assert stored["quantize"](torch.tensor([[448.0, -2]]), format=ca.FP8()).dequantize().tolist() == [[448, 0]]
+
+
 def test_pickled_formats_and_results():
     stored = unpickled("objects.pickle")
     assert stored["formats"] == [ca.FP8("e5m2", 64, True, 1e-4, "column_major"), ca.MXFP8("e5m2", "swizzled")]
