@@ -10,7 +10,7 @@ _ARGUMENTS = """\
 x            any rank and strides, last axis W; float16, bfloat16, float32 or float64
 bias         [W], or [E, W] with a row per expert; added to x
 row_scale    one value per row, a rank-0 array or a number
-row_mask     one value per row; rows with 0 are never read and give 0
+row_mask     one value per row; rows with 0 are ignored and give 0
 group_sizes  [E] rows of each expert, which follow one another; later rows are padding
 row_counts   [E] live rows in each slab of an x of shape [E, T, W]
 out          filled and returned; it may be an input

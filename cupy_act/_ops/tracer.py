@@ -78,7 +78,7 @@ class Expression:
         "ca.math.minimum or ca.math.maximum, and join conditions with & and |"
     )
     __float__ = __int__ = __index__ = _refuse(f"Python's math module cannot be traced; {_USE_MATH}")
-    __array__ = __array_function__ = _refuse(f"NumPy's functions cannot be traced; {_USE_MATH}")
+    __array__ = __array_function__ = _refuse(f"NumPy's functions and our ops cannot be traced; {_USE_MATH}")
     __array_ufunc__ = None  # so that a NumPy scalar leaves arithmetic to this class
 
 
@@ -134,7 +134,8 @@ def _call(function: Callable[..., Any], parameters: Sequence[str]) -> tuple[Any,
         symbols["up"] = Expression("up")
     for name, slot in named.items():
         if slot.default is slot.empty and name not in symbols:
-            raise UntraceableError(f"the parameter {name} has no value; pass {name}=... to define")
+            as_input = ", or name it up if it is a second input" if slot is slots[0] else ""
+            raise UntraceableError(f"the parameter {name} has no value; pass {name}=... to define{as_input}")
     for name in symbols:
         if name not in named and all(slot.kind is not slot.VAR_KEYWORD for slot in slots):
             raise UntraceableError(f"the function has no parameter {name}; add it after x, or do not pass it")

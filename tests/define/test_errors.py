@@ -37,6 +37,7 @@ UNTRACEABLE = {
     "returns_a_number": (lambda x: 1.0, RETURN),
     "returns_a_tuple": (lambda x: (x, x), RETURN),
     "missing_parameter": (lambda x, beta: beta * x, r"pass beta=\.\.\. to define"),
+    "second_input": (lambda gate, u: gate * u, "name it up"),
     "not_callable": ("x * x", "such as lambda"),
 }
 
