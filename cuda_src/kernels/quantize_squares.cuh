@@ -155,7 +155,10 @@ template <class P> DEVICE void quantize_squares(const P& p) {
   square.template prefetch_scales<0>(p, tile);
   if constexpr (P::parts > 1) square.template prefetch_scales<1>(p, tile);
   UNROLL for (int turn = 0; turn < P::turns; ++turn) {
-    if (int next = turn + P::turns_ahead; next < P::turns) in[next] = RowInputs<P>(p, tile, row_at(next));
+    // With a plain `if` here, NVRTC 13.0 may leave the outer loop rolled, which puts `in` into slow local memory.
+    UNROLL for (int next = P::turns_ahead; next < P::turns; ++next) {
+      if (next == turn + P::turns_ahead) in[next] = RowInputs<P>(p, tile, row_at(next));
+    }
     PartsOfRow<P> parts(p, tile, row_at(turn));
     typename P::Math values[2][part_size] = {};
     if constexpr (P::finds_experts) {

@@ -75,6 +75,7 @@ def fp8_training():
     blocks, square = ca.FP8(scale_layout="column_major"), ca.FP8(block=(128, 128))
     ca.swiglu.quantize(x, row_scale=scale, format=blocks, transposed=blocks)
     ca.swiglu.backward(dy, x, format=blocks, transposed=blocks)
+    ca.gelu.backward(dy, dy, format=blocks, transposed=blocks)
     ca.swiglu.backward(dy, x, row_scale=scale, format=blocks)
     ca.identity.quantize(x, format=square, transposed=square)
 

@@ -26,7 +26,6 @@ class Tuning(NamedTuple):
 
 
 UNARY = Tuning(turns=8, turns_ahead=7, resident=768)
-# Loading only one row ahead is no faster, and takes twice the time with a bias or with GELU.
 GATED = Tuning(turns=4, turns_ahead=3, resident=1024)
 BACKWARD = Tuning(turns=4, turns_ahead=1, resident=1024, planes=2)
 # The sums for a bias's gradient need more than the 64 registers that 1,024 threads leave each.
