@@ -119,7 +119,11 @@ template <class P> struct RowInputs {
     if constexpr (P::has_slab_mask) is_live = is_live && p.slab_mask.is_live(row);
     if constexpr (P::has_mask) is_live = is_live && p.mask.load(where).template get<bool>();
     // If these were left undefined, the compiler would copy the previous row's registers, and wait for its loads.
-    if constexpr (P::unrolls_rows) x = {}, dy = {}, scale = {};
+    if constexpr (P::unrolls_rows) {
+      x = {};
+      dy = {};
+      scale = {};
+    }
     if (!is_live) return;
     x = p.x.load(tile.lane, where);
     dy = p.dy.load(tile.lane, where);
