@@ -27,8 +27,8 @@ RIVALS = {
 }
 TIE, TIE_AT_POWER_LIMIT = 0.02, 0.04
 AT_POWER_LIMIT = re.compile(r"models/llama/step(/compiled)?|layers/llama/time|fp8_layers/.*/time")
-# Here eager PyTorch is what a user would run. Elsewhere it is a chain of unfused kernels, and beating it shows nothing.
-EAGER_IS_A_PEER = ("models/", "host/", "cpu_torch/")
+# On the host and the CPU, eager PyTorch is hard to beat. On a GPU it is a chain of unfused kernels, and a weak peer.
+EAGER_IS_A_PEER = ("host/", "cpu_torch/")
 
 
 class Match(NamedTuple):
@@ -44,7 +44,7 @@ def peers_of(record: Record) -> dict[str, float]:
 
 
 def match(record: Record) -> Match | None:
-    """Ours against the best peer. None if there is nothing to compare, or if a kernel only beats eager PyTorch."""
+    """Ours against the best peer. None if there is nothing to compare, or if we only beat eager PyTorch on a GPU."""
     name, peers = record["name"], peers_of(record)
     if record["value"] is None or not peers:
         return None

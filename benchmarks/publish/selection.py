@@ -11,12 +11,14 @@ def _each_model(cases: dict[str, str]) -> dict[str, str]:
 
 TABLES = {
     # README.md
-    "gains": _each_model({"eager training step after `ca.patch`": "step"})
-    | {
+    "gains": {
+        "Llama-8B: eager training step after `ca.patch`": "models/llama/step",
+        "Qwen3-30B-A3B: eager training step after `ca.patch`": "models/qwen3_moe/step",
+        "gpt-oss: eager training step after `ca.patch`": "models/gpt_oss/step",
         "Qwen3-30B-A3B's expert layer, with routing": "layers/qwen3_moe/time",
         "gpt-oss's expert layer, with routing": "layers/gpt_oss/time",
         "Llama-8B's MLP in FP8 with blocks, beside bfloat16": "fp8_layers/block128/bfloat16/time",
-        "The same with a scale per row, beside FP8 with one per matrix": "fp8_layers/row/tensorwise/time",
+        "Llama-8B's MLP in FP8 with a scale per row, beside FP8 with a scale per matrix": "fp8_layers/row/tensorwise/time",
     },
     "main_job": {
         "Forward": "swiglu/32768x2048/fwd",

@@ -252,6 +252,12 @@ def test_the_manual_shows_only_cases_that_exist():
     assert {name for titles in (*selection.TABLES.values(), selection.CHART) for name in titles.values()} <= names
 
 
+def test_a_model_gets_no_ratio_against_eager_alone():
+    case = Case("models/mamba2/step", constant(OURS, 25), lambda run: run(), (constant("eager", 100),))
+    table = sections.of({"card": None, "versions": {}, "cases": [run_case(case, None)]})["eager_models"]
+    assert table.endswith("| Mamba-2: training step | 25.0 µs | 100 µs |")
+
+
 @pytest.mark.parametrize(("ours", "is_shown"), [(25, False), (125, True)])
 def test_a_kernel_gets_no_credit_for_beating_eager_alone(ours, is_shown):
     case = Case("swiglu/32768x2048/fwd", constant(OURS, ours), lambda run: run(), (constant("eager", 100),))
