@@ -18,7 +18,7 @@ TABLES = {
         "Qwen3-30B-A3B's expert layer, with routing": "layers/qwen3_moe/time",
         "gpt-oss's expert layer, with routing": "layers/gpt_oss/time",
         "Llama-8B's MLP in FP8 with blocks, beside bfloat16": "fp8_layers/block128/bfloat16/time",
-        "Llama-8B's MLP in FP8 with a scale per row, beside FP8 with a scale per matrix": "fp8_layers/row/tensorwise/time",
+        "Llama-8B's MLP in FP8 scaled per row, beside FP8 scaled per matrix": "fp8_layers/row/tensorwise/time",
     },
     "main_job": {
         "Forward": "swiglu/32768x2048/fwd",
