@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from ._core.results import Grads
+from ._core.version import VERSION as _VERSION
 from ._frameworks.imports import load_with as _load_with
 from ._ops.builtin import (
     geglu,
@@ -45,7 +46,7 @@ from ._ops.quantized import Quantized
 from ._ops.routing import Routing, combine, permute, route
 from ._patch import patch, unpatch
 
-__version__ = "0.1.0"  # setup.cfg reads it
+__version__ = _VERSION
 
 if _typing.TYPE_CHECKING:
     # Not in __all__: `math` would hide Python's, and `nn` needs PyTorch.

@@ -23,6 +23,8 @@ def imported_layers(path):
             yield from (*start, *(node.module or node.names[0].name).split("."))[:1]
         elif isinstance(node, ast.Import | ast.ImportFrom):
             assert "cupy_act" not in ast.unparse(node), f"{path} must import the package relatively"
+        elif isinstance(node, ast.Call):
+            assert "import_module('cupy_act" not in ast.unparse(node), f"{path} hides an import in a string"
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -25,6 +25,7 @@ from jax.interpreters import mlir
 
 from ..._core.arrays import Specs
 from ..._core.family import Family, family_of
+from ..._core.version import VERSION
 from ..._families.quantize import Dequantize, Format
 from ..registry import Arrays
 from .custom_call import bind, call_locally, describe, is_symbolic, new_primitive, results_of, specs_of
@@ -137,9 +138,8 @@ def _lower(platform: str, ctx: Any, *operands: Any, call: str, names: tuple[str,
         return _lower_whole(ctx, *operands, call=call, names=names)
     _require_known_sizes(family, inputs)
     # The cache's key sees only this text, and another release may write other code for a shard.
-    release = importlib.import_module("cupy_act").__version__
     text = json.dumps(
-        {"call": call, "inputs": sorted(names), "platform": platform, "devices": devices, "release": release}
+        {"call": call, "inputs": sorted(names), "platform": platform, "devices": devices, "release": VERSION}
     )
     operands = tuple(operands[names.index(name)] for name in sorted(names))
     types = dict(zip(results, ctx.avals_out, strict=True))
